@@ -1,0 +1,107 @@
+"""Everything that is fixed when a library is compiled."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+
+from tbegen.errors import SpecError
+from tbegen.spec.optimizer import Optimizer, check_optimizer, declaration, options
+from tbegen.spec.validation import (
+    MAX_DIM,
+    dtype_name,
+    is_dtype,
+    is_flag,
+    one_of,
+    require_choice,
+    whole_number,
+)
+
+POOLINGS = ("sum", "mean", "none")
+TARGETS = ("cpu", "cuda", "cuda-emulator")
+BAD_INDEX_POLICIES = ("error", "skip")
+
+
+def describe_optimizer(optimizer: Optimizer | None) -> dict[str, Any] | None:
+    """What a signature keeps of an optimizer, as JSON values. Float values are left out."""
+    if optimizer is None:
+        return None
+    declared = declaration(type(optimizer))
+    return {
+        "name": type(optimizer).__name__,
+        "hyperparameters": list(declared.hyperparameters),
+        "options": options(optimizer),
+        "states": [
+            {"name": name, "kind": type(state).__name__, "dtype": dtype_name(state.dtype)}
+            for name, state in declared.states.items()
+        ],
+    }
+
+
+def _members(name: str, values: object, example: str) -> list[Any]:
+    members = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+    if not members:
+        raise SpecError(f"{name} is {values!r}; use a list that is not empty, such as {example}")
+    return members
+
+
+def _dims(values: Iterable[int]) -> tuple[int, ...]:
+    dims = _members("dims", values, "[64, 17]")
+    return tuple(sorted({whole_number("a member of dims", dim, 1, MAX_DIM) for dim in dims}))
+
+
+def _targets(values: Iterable[str]) -> tuple[str, ...]:
+    targets = _members("targets", values, "[cpu, cuda]")
+    for target in targets:
+        require_choice("a member of targets", target, TARGETS)
+    if "cuda-emulator" in targets and len(set(targets)) > 1:
+        raise SpecError(
+            "targets holds cuda-emulator beside another target; the emulator takes the CPU's "
+            "place in a library, so give it a signature of its own"
+        )
+    return tuple(target for target in TARGETS if target in targets)
+
+
+def _optimizer_key(optimizer: Optimizer | None) -> str:
+    return repr(describe_optimizer(optimizer))
+
+
+@attrs.frozen
+class Signature:
+    """One library's worth of kernels. With `optimizer=None` it holds only the lookup.
+
+    Equality compares the optimizer's name, fields and state, and ignores its float values.
+    """
+
+    optimizer: Optimizer | None = attrs.field(eq=_optimizer_key)
+    pooling: str = attrs.field(default="sum", validator=one_of(POOLINGS))
+    enable_async_update: bool = attrs.field(default=False, validator=is_flag)
+    dims: tuple[int, ...] = attrs.field(converter=_dims, kw_only=True)
+    dtype: torch.dtype = attrs.field(default=torch.float32, validator=is_dtype, kw_only=True)
+    output_dtype: torch.dtype = attrs.field(default=torch.float32, validator=is_dtype, kw_only=True)
+    stochastic_rounding: bool = attrs.field(default=True, validator=is_flag, kw_only=True)
+    on_bad_index: str = attrs.field(
+        default="error", validator=one_of(BAD_INDEX_POLICIES), kw_only=True
+    )
+    targets: tuple[str, ...] = attrs.field(default=("cpu",), converter=_targets, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.optimizer is not None:
+            check_optimizer(self.optimizer)
+        elif self.enable_async_update:
+            raise SpecError(
+                "enable_async_update is set, but with optimizer=None there is no update to "
+                "hand over; pass an optimizer or leave the flag out"
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """The signature as JSON values."""
+        return {
+            **attrs.asdict(self, recurse=False),
+            "optimizer": describe_optimizer(self.optimizer),
+            "dims": list(self.dims),
+            "dtype": dtype_name(self.dtype),
+            "output_dtype": dtype_name(self.output_dtype),
+            "targets": list(self.targets),
+        }
