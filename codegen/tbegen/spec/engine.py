@@ -1,0 +1,61 @@
+"""The contract between a module and whatever computes for it: generated code or the reference."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import attrs
+import torch
+
+from tbegen.spec.table import Table
+
+
+class Batch(NamedTuple):
+    """One lookup's arguments."""
+
+    indices: torch.Tensor
+    offsets: torch.Tensor
+    per_sample_weights: torch.Tensor | None = None
+    batch_sizes: Sequence[int] = ()
+    """`batch_size_per_feature_per_rank`, flattened feature by feature; empty if all are equal."""
+
+
+@attrs.frozen(eq=False)
+class Storage:
+    """The tensors that an engine reads and updates in place."""
+
+    tables: Sequence[Table]
+    """Every one of them named."""
+    feature_table_map: Sequence[int]
+    weights: Sequence[torch.Tensor]
+    states: Sequence[dict[str, torch.Tensor]]
+    """For each table, the state that the update uses, in the order declared."""
+    step: torch.Tensor
+    """0-d int64, like `seed` and `skipped`: the number of updates so far."""
+    seed: torch.Tensor
+    skipped: torch.Tensor
+    """How many ids lookups have left out under `on_bad_index="skip"`."""
+
+
+class Engine(Protocol):
+    """Bad ids raise IndexError and other bad input ValueError, with nothing written."""
+
+    def lookup(self, batch: Batch) -> torch.Tensor:
+        """The pooled rows, in the signature's output dtype."""
+
+    def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
+        """The float32 gradient of `batch.per_sample_weights`, given the output's."""
+
+    def update(
+        self,
+        lookups: Sequence[tuple[Batch, torch.Tensor]],
+        hyperparameters: Sequence[float | torch.Tensor],
+        frozen: Collection[int],
+    ) -> None:
+        """Advance the step and update each touched row once, except in the `frozen` tables.
+
+        `lookups` pairs each batch with its output's gradient. `hyperparameters` holds the
+        optimizer's float fields in the order declared.
+        """
+
+    def wait(self) -> None:
+        """Finish pending work and raise its errors."""
