@@ -1,7 +1,21 @@
 """Where templates/, csrc/ and cmake/ are."""
 
+import functools
+import hashlib
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds them inside the package, a checkout beside codegen/.
 ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1]
+
+
+@functools.cache
+def digest() -> str:
+    """Changes whenever one of their files does."""
+    hasher = hashlib.sha256()
+    for folder in ("templates", "csrc", "cmake"):
+        for path in sorted((ROOT / folder).rglob("[!.]*")):
+            if path.is_file():
+                hasher.update(path.relative_to(ROOT).as_posix().encode())
+                hasher.update(hashlib.sha256(path.read_bytes()).digest())
+    return hasher.hexdigest()[:16]

@@ -1,0 +1,70 @@
+"""What a library says about itself. It is embedded as JSON, and readable without loading."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+import attrs
+
+MARKER = "tbegen-manifest:"
+INTERFACE = 1
+"""The version of the manifest and of the private ops that modules call."""
+
+_LOOKUP_FIELDS = ("pooling", "dtype", "output_dtype", "on_bad_index")
+
+
+@attrs.frozen
+class Manifest:
+    signature: dict[str, Any]
+    """As `Signature.describe` gives it."""
+    states: list[str]
+    """The state that the update uses."""
+    formulas: dict[str, str]
+    """The digest of the traced update, by width."""
+    sources: str
+    """The digest of the templates and hand-written sources."""
+    interface: int = INTERFACE
+
+    @property
+    def namespace(self) -> str:
+        """`tbegen_<optimizer>_<pooling>[_async]_<digest>`: names the ops, file and folder."""
+        optimizer = (self.signature["optimizer"] or {"name": "lookup"})["name"]
+        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+", optimizer[:40])
+        words.append(self.signature["pooling"])
+        if self.signature["enable_async_update"]:
+            words.append("async")
+        digest = hashlib.sha256(self.to_json().encode()).hexdigest()[:12]
+        return "_".join(["tbegen", *words, digest]).lower()
+
+    def serves(self, wanted: "Manifest") -> bool:
+        """Whether this library does everything that the `wanted` one would."""
+        has, needs = self.signature, wanted.signature
+        sets = ("dims", "targets")
+        if self.interface != wanted.interface or any(set(needs[k]) - set(has[k]) for k in sets):
+            return False
+        if needs["optimizer"] is None:
+            return all(has[key] == needs[key] for key in _LOOKUP_FIELDS)
+        return (
+            all(has[key] == value for key, value in needs.items() if key not in sets)
+            and self.states == wanted.states
+            and wanted.formulas.items() <= self.formulas.items()
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(attrs.asdict(self), sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Manifest":
+        """Keys that another version added are ignored, so that `interface` can be reported."""
+        values = json.loads(text)
+        return cls(**{field.name: values[field.name] for field in attrs.fields(cls)})
+
+    @classmethod
+    def find_in(cls, library: bytes) -> "Manifest | None":
+        for found in re.finditer(MARKER.encode() + rb"(\{[^\0]*\})\0", library):
+            try:
+                return cls.from_json(found[1])
+            except (ValueError, KeyError):
+                continue
+        return None
