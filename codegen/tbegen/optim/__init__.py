@@ -1,0 +1,21 @@
+"""The built-in optimizers, each written as a user would write it."""
+
+from tbegen.optim.adagrad import FTRL, Adadelta, Adagrad, RMSprop, RowwiseAdagrad
+from tbegen.optim.adam import LAMB, Adam, AdamW, PartialRowwiseAdam, PartialRowwiseLAMB
+from tbegen.optim.momentum import LARS, SGD, Lion
+
+__all__ = [
+    "FTRL",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lion",
+    "PartialRowwiseAdam",
+    "PartialRowwiseLAMB",
+    "RMSprop",
+    "RowwiseAdagrad",
+]

@@ -1,0 +1,116 @@
+"""Optimizers that keep bias-corrected averages of the gradient and of its square."""
+
+import attrs
+import torch
+
+from tbegen.optim.fields import below_one, non_negative
+from tbegen.spec import Optimizer, PerElement, PerRow, Row
+
+
+def _bias(beta: float, count: torch.Tensor) -> torch.Tensor:
+    """1 - beta**count, in a form that keeps its digits when `count` is float32 state."""
+    return -torch.expm1(count * torch.log(beta))  # type: ignore[arg-type]
+
+
+def _trust_ratio(weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    weight_norm = weight.norm(dim=-1, keepdim=True)
+    direction_norm = direction.norm(dim=-1, keepdim=True)
+    return torch.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
+
+
+@attrs.frozen
+class Adam(Optimizer):
+    """`torch.optim.Adam`. With `rowwise_bias_correction`, each row counts its own steps."""
+
+    lr: float = attrs.field(default=1e-3, validator=non_negative)
+    beta1: float = attrs.field(default=0.9, validator=below_one)
+    beta2: float = attrs.field(default=0.999, validator=below_one)
+    eps: float = attrs.field(default=1e-8, validator=non_negative)
+    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
+    amsgrad: bool = attrs.field(default=False, kw_only=True)
+    decoupled_weight_decay: bool = attrs.field(default=False, kw_only=True)
+    rowwise_bias_correction: bool = attrs.field(default=False, kw_only=True)
+    exp_avg = PerElement()
+    exp_avg_sq = PerElement()
+    max_exp_avg_sq = PerElement()
+    row_counter = PerRow()
+
+    def update(self, row: Row) -> None:
+        grad, count = row.grad, row.step
+        if self.decoupled_weight_decay:
+            row.weight *= 1 - self.lr * self.weight_decay
+        else:
+            grad = grad + self.weight_decay * row.weight
+        if self.rowwise_bias_correction:
+            row.row_counter += 1
+            count = row.row_counter
+        row.exp_avg = self.beta1 * row.exp_avg + (1 - self.beta1) * grad
+        row.exp_avg_sq = self.beta2 * row.exp_avg_sq + (1 - self.beta2) * grad * grad
+        square = row.exp_avg_sq
+        if self.amsgrad:
+            square = torch.maximum(row.max_exp_avg_sq, square)
+            row.max_exp_avg_sq = square
+        denominator = square.sqrt() * _bias(self.beta2, count).rsqrt() + self.eps
+        row.weight -= self.lr / _bias(self.beta1, count) * row.exp_avg / denominator
+
+
+@attrs.frozen
+class AdamW(Adam):
+    """`torch.optim.AdamW`: Adam whose weight decay bypasses the averages."""
+
+    weight_decay: float = attrs.field(default=1e-2, validator=non_negative)
+    decoupled_weight_decay: bool = attrs.field(default=True, init=False, repr=False)
+
+
+@attrs.frozen
+class PartialRowwiseAdam(Optimizer):
+    """AdamW with one second moment a row, as FBGEMM defines it."""
+
+    lr: float = attrs.field(default=1e-3, validator=non_negative)
+    beta1: float = attrs.field(default=0.9, validator=below_one)
+    beta2: float = attrs.field(default=0.999, validator=below_one)
+    eps: float = attrs.field(default=1e-8, validator=non_negative)
+    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
+    exp_avg = PerElement()
+    exp_avg_sq = PerRow()
+
+    def update(self, row: Row) -> None:
+        row.weight -= self.lr * self._direction(row)
+
+    def _direction(self, row: Row) -> torch.Tensor:
+        square = (row.grad * row.grad).mean(dim=-1, keepdim=True)
+        row.exp_avg = self.beta1 * row.exp_avg + (1 - self.beta1) * row.grad
+        row.exp_avg_sq = self.beta2 * row.exp_avg_sq + (1 - self.beta2) * square
+        denominator = row.exp_avg_sq.sqrt() * _bias(self.beta2, row.step).rsqrt() + self.eps
+        scale = 1 / _bias(self.beta1, row.step) / denominator
+        return scale * row.exp_avg + self.weight_decay * row.weight
+
+
+@attrs.frozen
+class LAMB(Optimizer):
+    """Layer-wise adaptive moments (You et al., 2020), with a row as a layer."""
+
+    lr: float = attrs.field(default=1e-3, validator=non_negative)
+    beta1: float = attrs.field(default=0.9, validator=below_one)
+    beta2: float = attrs.field(default=0.999, validator=below_one)
+    eps: float = attrs.field(default=1e-8, validator=non_negative)
+    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
+    exp_avg = PerElement()
+    exp_avg_sq = PerElement()
+
+    def update(self, row: Row) -> None:
+        row.exp_avg = self.beta1 * row.exp_avg + (1 - self.beta1) * row.grad
+        row.exp_avg_sq = self.beta2 * row.exp_avg_sq + (1 - self.beta2) * row.grad * row.grad
+        denominator = row.exp_avg_sq.sqrt() * _bias(self.beta2, row.step).rsqrt() + self.eps
+        average = 1 / _bias(self.beta1, row.step) * row.exp_avg
+        direction = average / denominator + self.weight_decay * row.weight
+        row.weight -= self.lr * _trust_ratio(row.weight, direction) * direction
+
+
+@attrs.frozen
+class PartialRowwiseLAMB(PartialRowwiseAdam):
+    """LAMB with one second moment a row, as FBGEMM defines it."""
+
+    def update(self, row: Row) -> None:
+        direction = self._direction(row)
+        row.weight -= self.lr * _trust_ratio(row.weight, direction) * direction
