@@ -1,0 +1,60 @@
+"""Stochastic rounding to 16 bits, with noise that is a hash of where and when a value is stored."""
+
+import torch
+
+_MASK32 = 2**32 - 1
+_MASK64 = 2**64 - 1
+_GOLDEN64 = 0x9E3779B97F4A7C15
+_GOLDEN32 = 0x9E3779B9
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+
+
+def _mix64(x: int) -> int:
+    """The finaliser of splitmix64."""
+    x &= _MASK64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK64
+    return x ^ x >> 31
+
+
+def _fnv1a(text: str) -> int:
+    digest = 0xCBF29CE484222325
+    for byte in text.encode(errors="surrogatepass"):
+        digest = (digest ^ byte) * 0x100000001B3 & _MASK64
+    return digest
+
+
+def noise(
+    seed: int, step: int, table_name: str, ids: torch.Tensor, stream: int, columns: int
+) -> torch.Tensor:
+    """32 bits for each id and column. Stream 0 is the weight, and 1 + k the k-th stored state."""
+    table_key = _mix64(_mix64(seed + _GOLDEN64 * step) ^ _fnv1a(table_name))
+    row_keys = [_mix64(table_key + _GOLDEN64 * row) & _MASK32 for row in ids.tolist()]
+    counters = stream * 65536 + torch.arange(columns)
+    x = (torch.tensor(row_keys, dtype=torch.int64)[:, None] + counters * _GOLDEN32) & _MASK32
+    x = (x ^ x >> 16) * 0x7FEB352D & _MASK32
+    # The multiplier less 2**32 has the same low bits, and keeps the product within int64.
+    x = (x ^ x >> 15) * (0x846CA68B - 2**32) & _MASK32
+    return x ^ x >> 16
+
+
+def round_to(values: torch.Tensor, dtype: torch.dtype, bits: torch.Tensor | None) -> torch.Tensor:
+    """Round by way of float32: with the noise `bits` if `dtype` has 16 bits, else to nearest."""
+    if dtype == torch.float64:
+        return values
+    single = values.float()
+    if bits is None or dtype == torch.float32:
+        return single.to(dtype)
+    magnitude = single.abs()
+    if dtype == torch.bfloat16:
+        rounded = _add_and_truncate(magnitude, bits, 16)
+    else:
+        # Subnormals are spaced like the lowest normal numbers, so round them there.
+        shift = (magnitude < _SMALLEST_NORMAL_FLOAT16).float() * _SMALLEST_NORMAL_FLOAT16
+        rounded = _add_and_truncate(magnitude + shift, bits, 13) - shift
+    return torch.where(single.isfinite(), rounded.copysign(single), single).to(dtype)
+
+
+def _add_and_truncate(magnitude: torch.Tensor, bits: torch.Tensor, dropped: int) -> torch.Tensor:
+    low = (1 << dropped) - 1
+    return ((magnitude.view(torch.int32) + (bits & low)) & ~low).int().view(torch.float32)
