@@ -1,0 +1,170 @@
+"""From a plan to a library in the cache: look, lock, look again, build and publish."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+import torch
+
+from tbegen.compiler import Manifest, Plan
+from tbegen.errors import BuildError
+from tbegen.toolchain import tools
+from tbegen.toolchain.cache import Cache, Entry
+from tbegen.toolchain.project import project_files, write_files
+from tbegen.toolchain.runner import LOG, reuse_detection, run_build, save_detection
+from tbegen.toolchain.settings import Settings, compiling_is_forbidden, short_digest
+
+_DETECTION = "detection"
+
+
+@attrs.frozen
+class Built:
+    """A library in the cache."""
+
+    path: Path
+    manifest: Manifest
+    settings: Settings
+    compiler: str
+    torch_version: str
+
+    @property
+    def log(self) -> Path:
+        return self.path.with_name(LOG)
+
+    def serves(self, manifest: Manifest, settings: Settings) -> bool:
+        return self.settings.covers(settings) and self.manifest.serves(manifest)
+
+
+def build(plan: Plan) -> Built:
+    """This very plan's library, from the cache or newly compiled into it."""
+    cache, settings = Cache.current(), Settings.current(plan.signature.targets)
+    folder = _folder(cache, plan.manifest, settings)
+    if built := _intact(cache, folder):
+        return built
+    if compiling_is_forbidden():
+        raise BuildError(
+            f"the cache in {cache.root} has no intact library for {plan.manifest.namespace} that "
+            "suits this machine, and TBEGEN_NO_COMPILE forbids building one; run `tbegen build` "
+            "on a spec that covers it, load one with tbegen.load, or unset TBEGEN_NO_COMPILE"
+        )
+    with cache.locked(folder.name):
+        return _intact(cache, folder) or _compile(cache, plan, settings, folder)
+
+
+def find_or_build(plan: Plan) -> Built:
+    """Like `build`, but any cached library that serves the plan will do."""
+    cache, settings = Cache.current(), Settings.current(plan.signature.targets)
+    folder = _folder(cache, plan.manifest, settings)
+    if built := _intact(cache, folder):
+        return built
+    for other in filter(None, map(_described, cache.entries(folder.parent))):
+        if other.serves(plan.manifest, settings) and cache.intact(other.path.parent):
+            return other
+    return build(plan)
+
+
+def cached_libraries(cache: Cache) -> list[Built]:
+    return list(filter(None, map(_described, cache.entries(cache.libraries, "*/*"))))
+
+
+def _folder(cache: Cache, manifest: Manifest, settings: Settings) -> Path:
+    name = f"{manifest.namespace}-{short_digest(settings)}"
+    return cache.libraries / short_digest(manifest.sources) / name
+
+
+def _intact(cache: Cache, folder: Path) -> Built | None:
+    entry = cache.intact(folder)
+    return entry and _described(entry)
+
+
+def _described(entry: Entry) -> Built | None:
+    record = entry.record
+    try:
+        manifest, settings = _manifest(record["manifest"]), Settings(**record["settings"])
+        return Built(entry.artifact, manifest, settings, record["compiler"], record["torch"])
+    except (KeyError, TypeError, ValueError):  # damaged, or written by another release
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _manifest(text: str) -> Manifest:
+    return Manifest.from_json(text)
+
+
+def _compile(cache: Cache, plan: Plan, settings: Settings, folder: Path) -> Built:
+    namespace = plan.manifest.namespace
+    runtimes = _runtimes(cache, plan.manifest.sources, plan.signature.targets)
+    with cache.workspace(folder.name) as project:
+        write_files(project, project_files([plan]))
+        (project / "prebuilt").mkdir()
+        for runtime in runtimes:
+            (project / "prebuilt" / runtime.artifact.name).symlink_to(runtime.artifact)
+        definitions = reuse_detection(runtimes[0].folder / _DETECTION, project)
+        definitions["TBEGEN_PREBUILT"] = project / "prebuilt"
+        run_build(project, namespace, settings, definitions)
+
+        staged, library = project / namespace, f"{namespace}.so"
+        (project / "build" / library).rename(staged / library)
+        # The runtimes' logs hold what ptxas said of the kernels that all signatures share.
+        logs = [project / LOG, *(runtime.folder / LOG for runtime in runtimes)]
+        (staged / LOG).write_bytes(b"".join(log.read_bytes() for log in logs if log.exists()))
+        compiler = " ".join(tools.compiler())
+        cache.publish(
+            staged,
+            library,
+            folder,
+            manifest=plan.manifest.to_json(),
+            settings=attrs.asdict(settings),
+            compiler=compiler,
+            torch=torch.__version__,
+        )
+    return Built(folder / library, plan.manifest, settings, compiler, torch.__version__)
+
+
+def _runtimes(cache: Cache, sources: str, targets: Sequence[str]) -> list[Entry]:
+    """csrc/ for these targets, `core` first. Groups that are missing are compiled together."""
+    folders = {
+        group: cache.runtimes / f"{group}-{_runtime_key(sources, group)}"
+        for group in ("core", *targets)
+    }
+    found = {group: cache.intact(folder) for group, folder in folders.items()}
+    with contextlib.ExitStack() as locks:
+        # Every process takes these locks in the same order, so none can deadlock.
+        for group in [group for group, entry in found.items() if entry is None]:
+            locks.enter_context(cache.locked(folders[group].name))
+            found[group] = cache.intact(folders[group])
+        if missing := {group: folders[group] for group, entry in found.items() if entry is None}:
+            found |= _compile_runtimes(cache, missing)
+    return list(filter(None, found.values()))
+
+
+def _runtime_key(sources: str, group: str) -> str:
+    """Unlike a library's key this names the tools, because their objects may not link together."""
+    compiler = tools.compiler()
+    programs = [Path(compiler[0]), tools.cmake(), *([tools.nvcc()] if group == "cuda" else [])]
+    identities = [(str(path), path.stat().st_size, path.stat().st_mtime) for path in programs]
+    host = os.environ.get("CUDAHOSTCXX") if group == "cuda" else None
+    settings = Settings.current([group])
+    return short_digest(sources, settings, compiler, identities, host, torch.__version__)
+
+
+def _compile_runtimes(cache: Cache, folders: dict[str, Path]) -> dict[str, Entry]:
+    entries = {}
+    with cache.workspace(next(iter(folders.values())).name) as project:
+        write_files(project, project_files([], runtimes=list(folders)))
+        title = f"the shared runtime ({', '.join(folders)})"
+        run_build(project, title, Settings.current(folders), {})
+        for group, folder in folders.items():
+            staged, archive = project / group, f"libtbegen_{group}.a"
+            staged.mkdir()
+            (project / "build" / archive).rename(staged / archive)
+            if group == "core":
+                save_detection(project, staged / _DETECTION)
+            elif group == "cuda":
+                shutil.copy(project / LOG, staged)
+            entries[group] = cache.publish(staged, archive, folder)
+    return entries
