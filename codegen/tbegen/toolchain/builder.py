@@ -31,9 +31,8 @@ class Built:
     compiler: str
     torch_version: str
 
-    @property
-    def log(self) -> Path:
-        return self.path.with_name(LOG)
+    def log(self) -> str:
+        return self.path.with_name(LOG).read_text(encoding="utf-8", errors="replace")
 
     def serves(self, manifest: Manifest, settings: Settings) -> bool:
         return self.settings.covers(settings) and self.manifest.serves(manifest)
@@ -78,7 +77,7 @@ def _folder(cache: Cache, manifest: Manifest, settings: Settings) -> Path:
 
 def _intact(cache: Cache, folder: Path) -> Built | None:
     entry = cache.intact(folder)
-    return entry and _described(entry)
+    return _described(entry) if entry else None
 
 
 def _described(entry: Entry) -> Built | None:

@@ -39,12 +39,12 @@ def _subclasses(cls: type[Optimizer]) -> Iterator[type[Optimizer]]:
         yield from _subclasses(subclass)
 
 
-def _instance(cls: type[Optimizer], options: Mapping[str, Any]) -> Optimizer:
+def _instance(cls: type, options: Mapping[str, Any]) -> Optimizer:
     """Fields are set directly, because `__init__` would derive flags from the default floats."""
     declared = declaration(cls)
-    instance = object.__new__(cls)
+    instance: Optimizer = object.__new__(cls)
     for name in declared.hyperparameters:
-        default = attrs.fields_dict(cls)[name].default  # type: ignore[arg-type]
+        default = attrs.fields_dict(cls)[name].default
         object.__setattr__(instance, name, default if isinstance(default, int | float) else 0.0)
     for name, kind in declared.options.items():
         value = kind[options[name]] if issubclass(kind, enum.Enum) else options[name]

@@ -1,0 +1,57 @@
+"""Compile a spec's libraries into the cache, and print the path of each."""
+
+import argparse
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from tbegen.compiler import plan
+from tbegen.spec.loading import load_signatures
+from tbegen.toolchain.builder import Built, build
+from tbegen.toolchain.report import kernel_usage
+
+_HEADINGS = ("registers", "shared memory", "stack", "spill stores", "spill loads")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", type=Path, help="a YAML file of signatures")
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="show each CUDA kernel's registers, shared memory and spills, by architecture",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # All are traced first, so that a mistake in the last shows before any waiting.
+    for each in [plan(signature) for signature in load_signatures(args.spec)]:
+        built = build(each)
+        print(built.path, flush=True)
+        if args.report:
+            _report(built)
+    return 0
+
+
+def _report(built: Built) -> None:
+    if "cuda" not in built.manifest.signature["targets"]:
+        print("It has no CUDA kernels to report on; add cuda to the spec's targets.")
+        return
+    table = Table(
+        Column("kernel", overflow="fold"),
+        "architecture",
+        *(Column(heading, justify="right") for heading in _HEADINGS),
+        box=box.SIMPLE_HEAD,
+        caption="Sizes are in bytes.",
+    )
+    usages = kernel_usage(built.log())
+    for usage in sorted(usages, key=lambda usage: usage.kernel):
+        sizes = (usage.shared_memory, usage.stack, usage.spill_stores, usage.spill_loads)
+        name = usage.kernel if len(usage.kernel) <= 72 else usage.kernel[:69] + "..."
+        table.add_row(Text(name), usage.architecture, *map(str, (usage.registers, *sizes)))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200  # one line a kernel, for grep
+    console.print(table)

@@ -1,0 +1,242 @@
+"""Signatures from a YAML spec."""
+
+import contextlib
+import enum
+import importlib
+import itertools
+import linecache
+import math
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from tbegen.errors import SpecError, TbegenError
+from tbegen.spec.optimizer import Optimizer, declaration
+from tbegen.spec.signature import BAD_INDEX_POLICIES, POOLINGS, TARGETS, Signature
+from tbegen.spec.validation import DTYPES, MAX_DIM, whole_number
+from tbegen.spec.yaml_file import Node, read_yaml
+
+VERSION = 1
+MAX_SIGNATURES = 1024
+
+Reader = Callable[[Node], Any]
+
+# A list under one of these keys gives a signature for each member.
+_VARYING: dict[str, Reader] = {
+    "pooling": lambda node: node.choice(POOLINGS),
+    "enable_async_update": Node.flag,
+    "dtype": lambda node: DTYPES[node.choice(DTYPES)],
+    "output_dtype": lambda node: DTYPES[node.choice(DTYPES)],
+    "stochastic_rounding": Node.flag,
+    "on_bad_index": lambda node: node.choice(BAD_INDEX_POLICIES),
+}
+_REQUIRED = {"optimizer": "rowwise_adagrad", "dims": "[64, 17]"}
+_FIELD_READERS: dict[type, Reader] = {
+    float: Node.number,
+    int: Node.integer,
+    bool: Node.flag,
+    str: Node.text,
+}
+
+
+def load_signatures(path: str | os.PathLike[str]) -> list[Signature]:
+    """Each distinct signature that the file describes. The Python files that it names are run."""
+    root = read_yaml(path)
+    _check_version(root)
+    given = root.mapping(["optimizer", *_VARYING, "dims", "targets", "version"])
+    for key, example in _REQUIRED.items():
+        if key not in given:
+            raise root.error(f"the key {key!r} is missing; add a line such as `{key}: {example}`")
+    dims = [_dim(node) for node in given["dims"].members()]
+    choices = _read_choices(given, _VARYING)
+    choices["targets"] = _target_sets(given.get("targets"))
+    finder = _ClassFinder(root.path.absolute().parent)
+    optimizers: list[Optimizer | None] = []
+    for node in given["optimizer"].members():
+        optimizers += _optimizers(node, finder)
+        _check_count(root, {**choices, "optimizer": optimizers})
+
+    signatures: dict[object, Signature] = {}
+    for optimizer in optimizers:
+        for fields in _product(root, choices):
+            # Beside real optimizers, the lookup alone has no update for the flag to vary.
+            if optimizer is None and any(other is not None for other in optimizers):
+                fields["enable_async_update"] = False
+            with given.get("enable_async_update", root).blamed():
+                signature = Signature(optimizer, dims=dims, **fields)
+            signatures.setdefault((type(optimizer), signature), signature)
+    return list(signatures.values())
+
+
+def _check_version(root: Node) -> None:
+    node = root.mapping().get("version")
+    if node is not None and not node.is_blank and node.integer() != VERSION:
+        raise node.error(
+            f"version is {node.integer()}, and this tbegen reads version {VERSION}; upgrade "
+            f"tbegen, or write the spec as version {VERSION}"
+        )
+
+
+def _dim(node: Node) -> int:
+    value = node.integer()
+    with node.blamed():
+        return whole_number(node.name, value, 1, MAX_DIM)
+
+
+def _target_sets(node: Node | None) -> list[list[str]]:
+    """The emulator takes the CPU's place in a library, so it gets a signature of its own."""
+    if node is None or node.is_blank:
+        return [["cpu"]]
+    targets = {member.choice(TARGETS) for member in node.members()}
+    parts = targets - {"cuda-emulator"}, targets & {"cuda-emulator"}
+    return [sorted(part) for part in parts if part]
+
+
+def _read_choices(given: Mapping[str, Node], readers: Mapping[str, Reader]) -> dict[str, list[Any]]:
+    return {
+        key: list(dict.fromkeys(map(read, given[key].members())))
+        for key, read in readers.items()
+        if key in given and not given[key].is_blank
+    }
+
+
+def _check_count(node: Node, choices: Mapping[str, Sequence[object]]) -> None:
+    if math.prod(map(len, choices.values())) > MAX_SIGNATURES:
+        raise node.error(f"the lists make more than {MAX_SIGNATURES:,} signatures; shorten them")
+
+
+def _product(node: Node, choices: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
+    _check_count(node, choices)
+    combinations = itertools.product(*choices.values())
+    return [dict(zip(choices, values, strict=True)) for values in combinations]
+
+
+def _optimizers(node: Node, finder: "_ClassFinder") -> list[Optimizer | None]:
+    name = node.mapping().get("class") if node.kind == "mapping" else node
+    if name is None:
+        raise node.error("the key 'class' is missing; write, say, `{class: sgd, momentum: 0.9}`")
+    cls = finder.find(name)
+    readers = {}
+    if cls is not None:
+        with name.blamed():
+            readers = _field_readers(cls)
+    given = node.mapping(["class", *readers]) if node.kind == "mapping" else {}
+    if cls is None:
+        return [None]
+    optimizers: list[Optimizer | None] = []
+    for fields in _product(node, _read_choices(given, readers)):
+        try:
+            optimizers.append(cls(**fields))
+        except Exception as error:  # the class's validators may raise anything
+            raise node.error(
+                f"cannot make {cls.__name__}: {error}; set its fields as in "
+                f"`optimizer: {{class: {name.text()}, FIELD: VALUE}}`"
+            ) from None
+    return optimizers
+
+
+def _field_readers(cls: type) -> dict[str, Reader]:
+    kinds = declaration(cls).options
+    fields = attrs.fields(cls) if attrs.has(cls) else ()
+    return {field.alias: _reader(kinds.get(field.name, float)) for field in fields if field.init}
+
+
+def _reader(kind: type) -> Reader:
+    if issubclass(kind, enum.Enum):
+        return lambda node: kind[node.choice(kind.__members__)]
+    return _FIELD_READERS[kind]
+
+
+class _ClassFinder:
+    """Resolves `file.py:Class`, `module:Class` and the names of built-in optimizers."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[Path, types.ModuleType] = {}
+
+    def find(self, node: Node) -> type[Optimizer] | None:
+        if node.is_null or node.text().lower() == "none":
+            return None
+        text = node.text()
+        source, separator, name = map(str.strip, text.rpartition(":" if ":" in text else "."))
+        if not separator:
+            return _built_in(node)
+        if text.endswith(".py") or not name.isidentifier():
+            raise node.mismatch("a file and the class in it, such as my_optimizers.py:Lion")
+        module = self._run(node, source) if source.endswith(".py") else self._import(node, source)
+        classes = {key: value for key, value in vars(module).items() if _is_optimizer(value)}
+        cls = getattr(module, name, None)
+        if not _is_optimizer(cls):
+            remedy = f"use one of {', '.join(classes)}" if classes else "define one there"
+            raise node.error(f"{source} has no tbegen.Optimizer subclass named {name!r}; {remedy}")
+        return cls
+
+    def _import(self, node: Node, name: str) -> types.ModuleType:
+        if not all(map(str.isidentifier, name.split("."))):
+            raise node.mismatch("a .py file or a module, then a colon and the class")
+        with self._importing(node, name, self._folder):
+            return importlib.import_module(name)
+
+    def _run(self, node: Node, name: str) -> types.ModuleType:
+        """Always from source: Python's bytecode cache misses an edit made within the second."""
+        with self._importing(node, name, self._folder):
+            path = (self._folder / Path(name).expanduser()).resolve()
+            exists = path.is_file()
+        if not exists:
+            raise node.error(f"there is no file {path}; give its path relative to this spec")
+        if path not in self._files:
+            # Under a name that cannot hide a real module, even for a file called torch.py.
+            module = types.ModuleType(f"_tbegen_spec_{len(sys.modules)}_{path.stem}")
+            module.__file__ = str(path)
+            sys.modules[module.__name__] = self._files[path] = module
+            linecache.checkcache(str(path))
+            with self._importing(node, name, path.parent):
+                exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        return self._files[path]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _importing(node: Node, name: str, folder: Path) -> Iterator[None]:
+        sys.path.append(str(folder))
+        importlib.invalidate_caches()
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise node.error(f"cannot import {name}: {_describe(error)}") from None
+        finally:
+            with contextlib.suppress(ValueError):
+                sys.path.remove(str(folder))
+
+
+def _built_in(node: Node) -> type[Optimizer]:
+    optim = importlib.import_module("tbegen.optim")  # a later layer, so only by name and on demand
+    try:
+        cls: type[Optimizer] = getattr(optim, node.choice(optim.__all__))
+    except SpecError as error:
+        raise SpecError(f"{error}, or your own class as in my_optimizers.py:Lion") from None
+    return cls
+
+
+def _is_optimizer(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+
+
+def _describe(error: BaseException) -> str:
+    """The error, at the last line of the user's own code that led to it."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}: {error.msg}; correct that line"
+    cause = str(error) if isinstance(error, TbegenError) else f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    first = next((frame for frame in frames if frame.name == "<module>"), None)
+    if first is None:
+        return f"{cause}; name a module that is installed or beside this spec, or a .py file"
+    folder = Path(first.filename).parent
+    last = [frame for frame in frames if Path(frame.filename).parent == folder][-1]
+    remedy = "" if isinstance(error, TbegenError) else "; correct that line"
+    return f"{last.filename}:{last.lineno}: {cause}{remedy}"
