@@ -26,6 +26,7 @@ _DIGITS = r"[0-9]+(_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+")
 _DECIMAL = re.compile(rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _INFINITY = re.compile(r"[-+]?\.(inf|Inf|INF)")
+_REMEDIES = {"\t": "use spaces, not tabs", "`": "remove the Markdown code fence"}
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 
 
@@ -105,7 +106,9 @@ class Node:
         text = self._plain()
         if len(text) > 100 or not _INTEGER.fullmatch(text):
             raise self.mismatch("a whole number")
-        return int(text, 0 if text.startswith(("0x", "0o")) else 10)
+        if re.match("[-+]?0[0-9_]", text):  # octal in YAML 1.1, or what is left of `[1,024]`
+            raise self.mismatch("a whole number with no leading zero or thousands separator")
+        return int(text, 0)
 
     def number(self) -> float:
         text = self._plain()
@@ -136,6 +139,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Node:
     text = _read_text(path)
     try:
         documents = _Composer(path, YAML(typ="safe", pure=True).parse(text)).documents()
+    except SpecError:
+        raise
     except MarkedYAMLError as error:
         raise _syntax_error(path, text, error) from None
     except ReaderError as error:
@@ -220,10 +225,11 @@ def _read_text(path: Path) -> str:
         raise SpecError(f"{path}: the file is larger than {MAX_BYTES // 1024} KiB; shorten it")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpecError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # what text copied from a web page has
 
 
 def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> SpecError:
@@ -231,8 +237,8 @@ def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> SpecError:
     problem = str(error.problem)
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         problem += f", {error.context} from line {error.context_mark.line + 1}"
-    has_tab = text[mark.index : mark.index + 1] == "\t"
-    remedy = "use spaces, not tabs" if has_tab else "check the indentation, colons and brackets"
+    culprit = text[mark.index : mark.index + 1]
+    remedy = _REMEDIES.get(culprit, "check the indentation, colons and brackets")
     return SpecError(f"{path}:{mark.line + 1}: this is not valid YAML ({problem}); {remedy}")
 
 
