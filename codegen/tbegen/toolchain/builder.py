@@ -14,7 +14,7 @@ from tbegen.compiler import Manifest, Plan
 from tbegen.errors import BuildError
 from tbegen.toolchain import tools
 from tbegen.toolchain.cache import Cache, Entry
-from tbegen.toolchain.project import project_files, write_files
+from tbegen.toolchain.project import project_files, require_buildable, write_files
 from tbegen.toolchain.runner import LOG, reuse_detection, run_build, save_detection
 from tbegen.toolchain.settings import Settings, compiling_is_forbidden, short_digest
 
@@ -50,6 +50,7 @@ def build(plan: Plan) -> Built:
             "suits this machine, and TBEGEN_NO_COMPILE forbids building one; run `tbegen build` "
             "on a spec that covers it, load one with tbegen.load, or unset TBEGEN_NO_COMPILE"
         )
+    require_buildable(cache.root)
     with cache.locked(folder.name):
         return _intact(cache, folder) or _compile(cache, plan, settings, folder)
 

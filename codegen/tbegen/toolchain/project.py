@@ -1,6 +1,7 @@
 """Generated sources, laid out as a CMake project."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -37,8 +38,20 @@ def project_files(
     return {name: text.encode() for name, text in texts.items()}
 
 
+def require_buildable(folder: Path) -> None:
+    """CMake and ninja give these characters a meaning, and then fail with a puzzling message."""
+    path = str(folder.absolute())
+    found = re.search(r"[;|\\\n]|\$<", path)
+    if found or path.count("[") != path.count("]"):
+        culprit = repr(found[0]) if found else "an unpaired square bracket"
+        raise BuildError(
+            f"CMake cannot build in {path}, because the path holds {culprit}; use another folder"
+        )
+
+
 def generate(plans: Sequence[Plan], folder: Path, *, in_checkout: bool = False) -> None:
     """Write a project with copies of csrc/ and cmake/, or `in_checkout` with paths to them."""
+    require_buildable(folder)
     if in_checkout:
         if not (
             folder.resolve().is_relative_to(resources.ROOT)
