@@ -11,11 +11,11 @@ ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1]
 
 @functools.cache
 def digest() -> str:
-    """Changes whenever one of their files does."""
+    """Changes whenever one of their files does, or the compiler that prints into the templates."""
     hasher = hashlib.sha256()
-    for folder in ("templates", "csrc", "cmake"):
-        for path in sorted((ROOT / folder).rglob("[!.]*")):
-            if path.is_file():
-                hasher.update(path.relative_to(ROOT).as_posix().encode())
-                hasher.update(hashlib.sha256(path.read_bytes()).digest())
+    files = [(ROOT, f"{folder}/**/[!.]*") for folder in ("templates", "csrc", "cmake")]
+    for root, pattern in (*files, (_PACKAGE, "compiler/*.py")):
+        for path in sorted(filter(Path.is_file, root.glob(pattern))):
+            hasher.update(path.relative_to(root).as_posix().encode())
+            hasher.update(hashlib.sha256(path.read_bytes()).digest())
     return hasher.hexdigest()[:16]

@@ -1,0 +1,112 @@
+// The IR's operations, for doubles, floats and vectors of floats, in any mixture.
+// A truth value is 1 or 0.
+#pragma once
+
+#include <math.h>
+
+#include "common/types.h"
+
+namespace tbegen::math {
+
+// A target with vectors specialises this with `sqrt`, `floor` and `abs`.
+template <class T>
+struct VectorOps;
+
+// Subtracting zero, unlike adding it, keeps the sign of -0.
+template <class T, class X>
+TBEGEN_INLINE T splat(X x) {
+  return x - T{};
+}
+
+template <class T, class F>
+TBEGEN_INLINE T each_lane(F f, T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return f(a, b);
+  } else {
+    for (unsigned i = 0; i < sizeof(T) / sizeof(float); ++i) a[i] = f(a[i], b[i]);
+    return a;
+  }
+}
+
+#define TBEGEN_VECTORISED(name, scalar)          \
+  template <class T>                             \
+  TBEGEN_INLINE T name(T x) {                    \
+    if constexpr (std::is_floating_point_v<T>) { \
+      return ::scalar(x);                        \
+    } else {                                     \
+      return VectorOps<T>::name(x);              \
+    }                                            \
+  }
+
+#define TBEGEN_LANE_BY_LANE(name)                                   \
+  template <class T>                                                \
+  TBEGEN_INLINE T name(T x) {                                       \
+    return each_lane([](auto a, auto) { return ::name(a); }, x, x); \
+  }
+
+#define TBEGEN_BINARY(name, expression)              \
+  template <class A, class B>                        \
+  TBEGEN_INLINE auto name(A left, B right) {         \
+    using T = decltype(left + right);                \
+    const T a = splat<T>(left), b = splat<T>(right); \
+    return T(expression);                            \
+  }
+
+TBEGEN_VECTORISED(sqrt, sqrt)
+TBEGEN_VECTORISED(floor, floor)
+TBEGEN_VECTORISED(abs, fabs)
+TBEGEN_LANE_BY_LANE(exp)
+TBEGEN_LANE_BY_LANE(expm1)
+TBEGEN_LANE_BY_LANE(log)
+TBEGEN_LANE_BY_LANE(log1p)
+TBEGEN_LANE_BY_LANE(tanh)
+TBEGEN_BINARY(pow, each_lane([](auto x, auto y) { return ::pow(x, y); }, a, b))
+TBEGEN_BINARY(fmod, each_lane([](auto x, auto y) { return ::fmod(x, y); }, a, b))
+TBEGEN_BINARY(less, a < b ? splat<T>(1.f) : T{})
+TBEGEN_BINARY(less_equal, a <= b ? splat<T>(1.f) : T{})
+TBEGEN_BINARY(equal, a == b ? splat<T>(1.f) : T{})
+TBEGEN_BINARY(not_equal, a != b ? splat<T>(1.f) : T{})
+// As in torch, a NaN on either side is the result.
+TBEGEN_BINARY(minimum, a != a ? a : (a < b ? a : b))
+TBEGEN_BINARY(maximum, a != a ? a : (a > b ? a : b))
+
+#undef TBEGEN_VECTORISED
+#undef TBEGEN_LANE_BY_LANE
+#undef TBEGEN_BINARY
+
+template <class T>
+TBEGEN_INLINE T neg(T x) {
+  return -x;
+}
+
+template <class C, class A, class B>
+TBEGEN_INLINE auto where(C condition, A a, B b) {
+  using T = decltype(condition + a + b);
+  return T(condition != C{} ? splat<T>(a) : splat<T>(b));
+}
+
+struct Sum {
+  static constexpr float kIdentity = 0.f;
+  template <class T>
+  TBEGEN_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Amax {
+  static constexpr float kIdentity = -INFINITY;
+  template <class T>
+  TBEGEN_INLINE T operator()(T a, T b) const {
+    return maximum(a, b);
+  }
+};
+
+struct Amin {
+  static constexpr float kIdentity = INFINITY;
+  template <class T>
+  TBEGEN_INLINE T operator()(T a, T b) const {
+    return minimum(a, b);
+  }
+};
+
+}  // namespace tbegen::math

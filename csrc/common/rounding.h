@@ -1,0 +1,59 @@
+// Rounding to 16 bits. `Floats` and `Bits` are float and uint32_t, or vectors of them.
+//
+// Noise depends only on seed, step, table name, id and column, so every target draws the same.
+#pragma once
+
+#include "common/types.h"
+
+namespace tbegen::rounding {
+
+constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+
+TBEGEN_INLINE uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+TBEGEN_INLINE uint64_t step_key(int64_t seed, int64_t step) {
+  return mix(uint64_t(seed) + kGolden * uint64_t(step));
+}
+
+TBEGEN_INLINE uint32_t row_key(uint64_t step_key, uint64_t name_hash, const int64_t* row_keys,
+                               uint32_t row) {
+  const uint64_t id = row_keys ? uint64_t(row_keys[row]) : row;
+  return uint32_t(mix(mix(step_key ^ name_hash) + kGolden * id));
+}
+
+// `stream` is 0 for the weight, and one more than its slot for state.
+template <class Bits>
+TBEGEN_INLINE Bits noise(uint32_t row_key, int stream, Bits column) {
+  Bits x = row_key + (uint32_t(stream * kMaxDim) + column) * 0x9E3779B9u;
+  x = (x ^ (x >> 16)) * 0x7FEB352Du;
+  x = (x ^ (x >> 15)) * 0x846CA68Bu;
+  return x ^ (x >> 16);
+}
+
+// Adds `carry` below the 16 bits that are kept, and returns those. A carry could make a NaN finite.
+template <class Floats, class Bits>
+TBEGEN_INLINE Bits to_bfloat16(Floats x, Bits carry) {
+  return x != x ? Bits{} + 0x7FC0u : (bit_cast<Bits>(x) + carry) >> 16;
+}
+
+template <class Bits, class Floats>
+TBEGEN_INLINE Bits to_nearest_bfloat16(Floats x) {
+  return to_bfloat16(x, ((bit_cast<Bits>(x) >> 16) & 1u) + 0x7FFFu);
+}
+
+// One of the two nearest float16 values, as a float, with `x` as its expectation.
+template <class Floats, class Bits>
+TBEGEN_INLINE Floats to_random_float16(Floats x, Bits noise) {
+  const Bits sign = bit_cast<Bits>(x) & 0x80000000u;
+  const Floats size = bit_cast<Floats>(bit_cast<Bits>(x) ^ sign);
+  // Subnormals are spaced like the first normal numbers, so they are rounded there.
+  const Floats lift = size < 0x1p-14f ? Floats{} + 0x1p-14f : Floats{};
+  const Bits rounded = (bit_cast<Bits>(size + lift) + (noise & 0x1FFFu)) & ~0x1FFFu;
+  return x != x ? x : bit_cast<Floats>(bit_cast<Bits>(bit_cast<Floats>(rounded) - lift) | sign);
+}
+
+}  // namespace tbegen::rounding

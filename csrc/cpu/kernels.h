@@ -1,0 +1,72 @@
+// The seam between the generated CPU kernels and the code that shares work out to them.
+#pragma once
+
+#include "common/types.h"
+
+namespace tbegen::cpu {
+
+// Some of one segment's bags and ids. When pooling, the ids are exactly those of the bags.
+struct Span {
+  int64_t bag_begin, bag_end;
+  int64_t id_begin, id_end;
+};
+
+struct LookupArgs {
+  const Table* table;
+  IdArray indices;
+  IdArray offsets;
+  const float* sample_weights;
+  Span span;
+  void* values;  // the output or its gradient, at the span's first bag (first id, if not pooling)
+  int64_t value_stride;
+  float* sample_weight_gradient;
+};
+
+// A lookup kernel returns how many ids it skipped, or this.
+constexpr int64_t kBadInput = -1;
+
+// One occurrence of a row. `source` numbers its gradient row or, with per-sample weights, its
+// WeightedSource.
+struct Entry {
+  uint32_t row;
+  uint32_t source;
+};
+
+struct WeightedSource {
+  uint32_t source;
+  float weight;
+};
+
+// Kernels look this far past the last entry and run, to prefetch without a test.
+constexpr int kLookahead = 64;
+
+struct UpdateArgs {
+  const Table* table;
+  const Entry* entries;        // grouped by row, each row's in their original order
+  const uint32_t* run_starts;  // where each row's entries begin
+  int64_t runs;
+  const float* grad;
+  int64_t grad_stride;
+  const WeightedSource* weighted;  // or null
+  const void* scalars;
+  uint64_t step_key;
+};
+
+struct WidthKernels {
+  int64_t (*forward)(const LookupArgs&);
+  int64_t (*sample_weight_gradient)(const LookupArgs&);
+  void (*update)(const UpdateArgs&);
+};
+
+// Instruction sets that a build may assume: X(bit, name).
+#define TBEGEN_X86_FEATURES(X) \
+  X(0, "avx") X(1, "avx2") X(2, "bmi2") X(3, "avx512f") X(4, "avx512vl") X(5, "avx512bw")
+
+struct Kernels {
+  const WidthKernels* widths;
+  void (*hoist)(const double* hyperparameters, double step, void* scalars);
+  int scalar_bytes;
+  int required_features;
+};
+
+}  // namespace tbegen::cpu

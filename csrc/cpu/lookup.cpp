@@ -1,0 +1,65 @@
+#include "cpu/lookup.h"
+
+#include "cpu/threads.h"
+
+namespace tbegen::cpu {
+namespace {
+
+using Kernel = int64_t (*WidthKernels::*)(const LookupArgs&);
+
+// Work is counted in floats moved. Less than this does not pay for waking a thread.
+constexpr int64_t kLeastWork = 48 << 10;
+constexpr int kTasksPerThread = 16;
+
+int64_t work_of(Span span, const Table& table) {
+  return (span.id_end - span.id_begin + span.bag_end - span.bag_begin) * (table.dim + 16);
+}
+
+int64_t run(const Context& context, const Batch& batch, Kernel kernel, float* result) {
+  const std::vector<Span> whole = segment_spans(context, batch);
+  const auto table_of = [&](size_t s) -> auto& { return context.tables[batch.segments[s].table]; };
+  int64_t work = 0;
+  for (size_t s = 0; s < whole.size(); ++s) work += work_of(whole[s], table_of(s));
+  const int threads = int(std::clamp<int64_t>(work / kLeastWork, 1, available_threads()));
+  const int64_t share = std::max(kLeastWork, work / (threads * kTasksPerThread));
+
+  std::vector<Span> spans;
+  std::vector<size_t> segments;
+  for (size_t s = 0; s < whole.size(); ++s) {
+    cut(context, batch, whole[s], work_of(whole[s], table_of(s)) / share, spans);
+    segments.resize(spans.size(), s);
+  }
+
+  const bool pooled = context.library.pooling != Pooling::kNone;
+  std::atomic<int64_t> skipped{0};
+  std::atomic<bool> failed{false};
+  each_task(threads, spans.size(), [&](size_t task, int) {
+    const Span span = spans[task];
+    const Segment& segment = batch.segments[segments[task]];
+    const Table& table = context.tables[segment.table];
+    const int64_t first_value =
+        pooled ? segment.value_offset + (span.bag_begin - segment.first_bag) * segment.value_stride
+               : span.id_begin * table.dim;
+    void* values =
+        static_cast<char*>(batch.values) + first_value * size_of(context.library.output_dtype);
+    const int64_t outcome = (context.kernels.widths[table.width].*
+                             kernel)({&table, batch.indices, batch.offsets, batch.sample_weights,
+                                      span, values, segment.value_stride, result});
+    if (outcome == kBadInput || (!pooled && !offsets_ascend(batch, span))) failed = true;
+    if (outcome > 0) skipped += outcome;
+  });
+  if (failed) throw_first_fault(context, batch);
+  return skipped;
+}
+
+}  // namespace
+
+int64_t run_forward(const Context& context, const Batch& batch) {
+  return run(context, batch, &WidthKernels::forward, nullptr);
+}
+
+void run_sample_weight_gradient(const Context& context, const Batch& batch, float* result) {
+  run(context, batch, &WidthKernels::sample_weight_gradient, result);
+}
+
+}  // namespace tbegen::cpu

@@ -1,0 +1,152 @@
+// The CPU lookup and its per-sample weights' gradient. Ids and offsets are checked as they are
+// read.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace tbegen::cpu {
+
+// Walks a span's ids, keeping later rows in flight across bag boundaries.
+template <class Config, int Dim>
+class RowReader {
+ public:
+  using Weight = typename Config::Weight;
+
+  TBEGEN_INLINE explicit RowReader(const LookupArgs& args)
+      : weight_(static_cast<const Weight*>(args.table->weight)),
+        indices_(args.indices),
+        rows_(args.table->rows),
+        padding_(args.table->padding),
+        prefetch_end_(rows_ * Dim * sizeof(Weight) > kCachedBytes ? args.span.id_end - kAhead : 0) {
+    const int64_t first = args.span.id_begin;
+    for (int64_t i = first; i < first + kAhead && i < prefetch_end_; ++i) prefetch(i);
+  }
+
+  // Calls f(position, row) for each id that counts, and returns their number.
+  template <class F>
+  TBEGEN_INLINE int64_t each_row(int64_t begin, int64_t end, F&& f) {
+    int64_t counted = end - begin;
+    for (int64_t i = begin; i < end; ++i) {
+      if (i < prefetch_end_) prefetch(i + kAhead);
+      const uint64_t id = indices_[i];
+      if (__builtin_expect(id >= rows_ || id == padding_, 0)) {
+        bad_ids_ += id >= rows_;
+        --counted;
+        continue;
+      }
+      f(i, weight_ + id * Dim);
+    }
+    return counted;
+  }
+
+  TBEGEN_INLINE int64_t outcome() const {
+    return bad_ids_ && !Config::kSkipBadIds ? kBadInput : bad_ids_;
+  }
+
+ private:
+  // A table this small stays in the cache by itself.
+  static constexpr uint64_t kCachedBytes = 128 << 10;
+  static constexpr int kAhead = 64 / kPrefetchedLines<Dim, Weight>;
+
+  TBEGEN_INLINE void prefetch(int64_t i) const {
+    prefetch_row<Dim>(weight_, uint64_t(indices_[i]) * Dim);
+  }
+
+  const Weight* const weight_;
+  const IdArray indices_;
+  const uint64_t rows_;
+  const uint64_t padding_;
+  const int64_t prefetch_end_;
+  int64_t bad_ids_ = 0;
+};
+
+// Calls f(begin, end, values) for each bag of the span; false if the offsets are malformed.
+template <int Dim, class Value, class F>
+TBEGEN_INLINE bool each_bag(const LookupArgs& args, F&& f) {
+  const Span span = args.span;
+  const IdArray offsets = args.offsets;
+  const int64_t stride = args.value_stride;
+  Value* values = static_cast<Value*>(args.values);
+  int64_t begin = span.id_begin;
+  for (int64_t bag = span.bag_begin; bag < span.bag_end; ++bag, values += stride) {
+    const int64_t end = offsets[bag + 1];
+    if (end < begin || end > span.id_end) return false;
+    // Bags are a whole output row apart, which the processor does not foresee.
+    if (bag + 8 < span.bag_end) prefetch_row<Dim, Value, true>(values, 8 * stride);
+    f(begin, end, values);
+    begin = end;
+  }
+  return true;
+}
+
+template <class Config, int Dim, bool Weighted>
+int64_t pool(const LookupArgs& args) {
+  using Output = typename Config::Output;
+  RowReader<Config, Dim> reader(args);
+  const float* const sample_weights = args.sample_weights;
+  const auto pool_bag = [&](int64_t begin, int64_t end, Output* out) TBEGEN_LAMBDA {
+    Floats total[kVectors<Dim>];
+    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = Floats{}; });
+    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto* row) TBEGEN_LAMBDA {
+      const float scale = Weighted ? sample_weights[i] : 1.f;
+      each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+        const Floats x = load<lanes>(row + v * kLanes);
+        total[v] += Weighted ? scale * x : x;
+      });
+    });
+    const float share = Config::kPooling == Pooling::kMean && count ? 1.f / count : 1.f;
+    each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+      store<lanes>(out + v * kLanes,
+                   Config::kPooling == Pooling::kMean ? total[v] * share : total[v]);
+    });
+  };
+  return each_bag<Dim, Output>(args, pool_bag) ? reader.outcome() : kBadInput;
+}
+
+template <class Config, int Dim>
+int64_t gather(const LookupArgs& args) {
+  RowReader<Config, Dim> reader(args);
+  auto* out = static_cast<typename Config::Output*>(args.values);
+  for (int64_t i = args.span.id_begin, end = args.span.id_end; i < end; ++i, out += Dim) {
+    const bool found = reader.each_row(i, i + 1, [&](int64_t, auto* row) TBEGEN_LAMBDA {
+      each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+        store<lanes>(out + v * kLanes, load<lanes>(row + v * kLanes));
+      });
+    });
+    if (!found) memset(static_cast<void*>(out), 0, Dim * sizeof *out);
+  }
+  return reader.outcome();
+}
+
+template <class Config, int Dim>
+int64_t forward(const LookupArgs& args) {
+  if constexpr (Config::kPooling == Pooling::kNone) {
+    return gather<Config, Dim>(args);
+  } else {
+    return args.sample_weights ? pool<Config, Dim, true>(args) : pool<Config, Dim, false>(args);
+  }
+}
+
+template <class Config, int Dim>
+int64_t sample_weight_gradient(const LookupArgs& args) {
+  using Output = typename Config::Output;
+  RowReader<Config, Dim> reader(args);
+  float* const result = args.sample_weight_gradient;
+  const auto dot_bag = [&](int64_t begin, int64_t end, const Output* grad) TBEGEN_LAMBDA {
+    for (int64_t i = begin; i < end; ++i) result[i] = 0.f;
+    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto* row) TBEGEN_LAMBDA {
+      Floats dot{};
+      each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+        dot += load<lanes>(row + v * kLanes) * load<lanes>(grad + v * kLanes);
+      });
+      result[i] = fold_lanes<Dim>(math::Sum{}, dot);
+    });
+    if (Config::kPooling == Pooling::kMean && count) {
+      for (int64_t i = begin; i < end; ++i) result[i] /= count;
+    }
+  };
+  return each_bag<Dim, Output>(args, dot_bag) ? reader.outcome() : kBadInput;
+}
+
+}  // namespace tbegen::cpu

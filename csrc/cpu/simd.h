@@ -1,0 +1,218 @@
+// Vectors of floats in the compiler's own extension, and how each storage type moves through them.
+#pragma once
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "common/math.h"
+#include "common/rounding.h"
+
+namespace tbegen::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#define TBEGEN_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#define TBEGEN_X86(name) _mm256_##name
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+#if defined(TBEGEN_X86)
+using IntRegister = long long __attribute__((vector_size(4 * kLanes)));
+using HalfRegister = long long __attribute__((vector_size(2 * kLanes)));
+#endif
+
+constexpr int kCacheLine = 64;
+
+TBEGEN_INLINE Bits lane_numbers() {
+  Bits numbers{};
+  unrolled<kLanes>([&](auto i) TBEGEN_LAMBDA { numbers[int(i)] = i; });
+  return numbers;
+}
+
+TBEGEN_INLINE Floats widen(Halves x, BFloat16) {
+#if defined(TBEGEN_X86)
+  return Floats(Bits(TBEGEN_X86(cvtepu16_epi32)(HalfRegister(x))) << 16);
+#else
+  return Floats(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
+
+TBEGEN_INLINE Floats widen(Halves x, Float16) {
+#if defined(TBEGEN_X86) && defined(__F16C__)
+  return TBEGEN_X86(cvtph_ps)(HalfRegister(x));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(float16x4_t(x));
+#else
+  const Bits bits = __builtin_convertvector(x, Bits);
+  const Bits size = (bits & 0x7FFFu) << 13;
+  const Bits finite = Bits(Floats(size) * 0x1p112f);
+  return Floats((size >= 0x0F800000u ? size | 0x7F800000u : finite) | (bits & 0x8000u) << 16);
+#endif
+}
+
+TBEGEN_INLINE Halves narrow(Floats x, BFloat16) {
+  return __builtin_convertvector(rounding::to_nearest_bfloat16<Bits>(x), Halves);
+}
+
+TBEGEN_INLINE Halves narrow(Floats x, Float16) {
+#if defined(TBEGEN_X86) && defined(__F16C__)
+  return Halves(TBEGEN_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  return Halves(vcvt_f16_f32(x));
+#else
+  const Bits size = Bits(x) & 0x7FFFFFFFu;
+  const Bits normal = (size - (112u << 23) + 0xFFFu + ((size >> 13) & 1u)) >> 13;
+  // Floats near 0.5 are spaced like float16's subnormals, so this addition rounds.
+  const Bits subnormal = Bits(Floats(size) + 0.5f) - 0x3F000000u;
+  Bits half = Floats(size) < 0x1p-14f ? subnormal : normal;
+  half = Floats(size) >= 65536.f ? Bits{} + 0x7C00u : half;
+  half = x != x ? Bits{} + 0x7E00u : half;
+  return __builtin_convertvector(half | ((Bits(x) >> 16) & 0x8000u), Halves);
+#endif
+}
+
+TBEGEN_INLINE Halves narrow(Floats x, BFloat16, Bits noise) {
+  return __builtin_convertvector(rounding::to_bfloat16(x, noise & 0xFFFFu), Halves);
+}
+
+TBEGEN_INLINE Halves narrow(Floats x, Float16, Bits noise) {
+  return narrow(rounding::to_random_float16(x, noise), Float16{});
+}
+
+// The first `Count` lanes; the others are zero, and their memory is not touched.
+template <int Count, class T>
+TBEGEN_INLINE Floats load(const T* from) {
+  if constexpr (sizeof(T) == 2) {
+    Halves halves{};
+    if constexpr (Count == kLanes) {
+      memcpy(&halves, from, sizeof halves);
+    } else {
+      unrolled<Count>([&](auto i) TBEGEN_LAMBDA { halves[int(i)] = from[i].bits; });
+    }
+    return widen(halves, T{});
+  } else if constexpr (Count == kLanes) {
+    Floats floats;
+    memcpy(&floats, from, sizeof floats);
+    return floats;
+  } else if constexpr (Count == 1) {
+    return Floats{*from};
+  } else {
+#if defined(__AVX512F__)
+    return _mm512_maskz_loadu_ps((1u << Count) - 1, from);
+#elif defined(__AVX2__)
+    return _mm256_maskload_ps(from, IntRegister(lane_numbers() < Count));
+#else
+    return Floats{from[0], from[1], Count > 2 ? from[2] : 0.f};
+#endif
+  }
+}
+
+// Rounds to the nearest value, or at random if given noise.
+template <int Count, class T, class... Noise>
+TBEGEN_INLINE void store(T* to, Floats floats, [[maybe_unused]] Noise... noise) {
+  if constexpr (sizeof(T) == 2) {
+    const Halves halves = narrow(floats, T{}, noise...);
+    memcpy(to, &halves, Count * sizeof(T));
+  } else {
+    memcpy(to, &floats, Count * sizeof(T));
+  }
+}
+
+template <int Distance, int... I>
+TBEGEN_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (I ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Bits{(I ^ Distance)...});
+#endif
+}
+
+// Combines the first `Count` lanes; the others must hold the identity.
+template <int Count, int Distance = kLanes / 2, class Op>
+TBEGEN_INLINE float fold_lanes(Op op, Floats x) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    if constexpr (Distance < Count) {
+      x = op(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{}));
+    }
+    return fold_lanes<Count, Distance / 2>(op, x);
+  }
+}
+
+template <int Dim>
+constexpr int kVectors = ceil_div(Dim, kLanes);
+
+// Calls f(vector number, Int<lanes in use>) across a row. Narrow rows are unrolled, so that arrays
+// of vectors live in registers.
+template <int Dim, class F>
+TBEGEN_INLINE void each_vector(F&& f) {
+  constexpr int kFull = Dim / kLanes;
+  if constexpr (kFull <= 16) {
+    unrolled<kFull>([&](auto v) TBEGEN_LAMBDA { f(int(v), Int<kLanes>{}); });
+  } else {
+#pragma GCC unroll 4
+    for (int v = 0; v < kFull; ++v) f(v, Int<kLanes>{});
+  }
+  if constexpr (Dim % kLanes != 0) f(kFull, Int<Dim % kLanes>{});
+}
+
+// The processor's own prefetcher finds the rest of a longer row.
+template <int Count, class T>
+constexpr int kPrefetchedLines =
+    ceil_div<int>(Count * sizeof(T), kCacheLine) < 16 ? ceil_div<int>(Count * sizeof(T), kCacheLine)
+                                                      : 16;
+
+// Takes an address as an integer, because an id that is not yet checked may give any.
+template <int Count, class T, bool ForWriting = false>
+TBEGEN_INLINE void prefetch_row(const T* base, uint64_t offset) {
+  constexpr int kBytes = Count * sizeof(T);
+  const uintptr_t address = uintptr_t(base) + offset * sizeof(T);
+  unrolled<kPrefetchedLines<Count, T>>([&](auto line) TBEGEN_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine), ForWriting);
+  });
+  if constexpr (kBytes % kCacheLine != 0 && kCacheLine % kBytes != 0) {  // may straddle one more
+    __builtin_prefetch(reinterpret_cast<const void*>(address + kBytes - 1), ForWriting);
+  }
+}
+
+}  // namespace tbegen::cpu
+
+template <>
+struct tbegen::math::VectorOps<tbegen::cpu::Floats> {
+  using Floats = cpu::Floats;
+
+  static TBEGEN_INLINE Floats abs(Floats x) { return Floats(cpu::Bits(x) & 0x7FFFFFFFu); }
+
+  static TBEGEN_INLINE Floats sqrt(Floats x) {
+#if defined(TBEGEN_X86)
+    return TBEGEN_X86(sqrt_ps)(x);
+#elif defined(__SSE2__)
+    return _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+    return vsqrtq_f32(x);
+#else
+    return each_lane([](float a, float) { return sqrtf(a); }, x, x);
+#endif
+  }
+
+  static TBEGEN_INLINE Floats floor(Floats x) {
+#if defined(TBEGEN_X86)
+    return TBEGEN_X86(floor_ps)(x);
+#else
+    return each_lane([](float a, float) { return floorf(a); }, x, x);
+#endif
+  }
+};
+
+#undef TBEGEN_X86

@@ -1,0 +1,255 @@
+// A step has two parallel phases. The first checks the batches, and splits each table's
+// occurrences into buckets by row. The second sorts each bucket and updates its rows. A row's
+// occurrences keep their order throughout, so no result depends on how the work was cut.
+#include "cpu/update.h"
+
+#include "common/rounding.h"
+#include "cpu/collect.h"
+#include "cpu/grouping.h"
+#include "cpu/threads.h"
+
+namespace tbegen::cpu {
+namespace {
+
+constexpr int64_t kLeastIdsPerThread = 1024;
+constexpr int64_t kMostIdsPerBucket = 64 << 10;  // sorted within the second-level cache
+constexpr int64_t kLeastIdsPerPiece = 8 << 10;
+constexpr int kTasksPerThread = 4;
+
+// One table's share of the step.
+struct TableWork {
+  std::vector<CollectArgs> uses;  // whole segments
+  int64_t ids = 0;
+  int64_t bags = 0;
+  int bucket_bits = 0;
+  size_t first_piece = 0, end_piece = 0;
+  const float* grad = nullptr;
+  int64_t grad_stride = 0;
+  WeightedSource* weighted = nullptr;
+};
+
+// A task of the first phase.
+struct Piece {
+  CollectArgs args;
+  int bucket_bits;
+  int64_t first_entry;
+  int64_t first_bucket_start;
+};
+
+// A task of the second.
+struct Bucket {
+  int table;
+  size_t first_range, range_count;
+  uint32_t count;
+};
+
+class Update {
+ public:
+  Update(const Context& context, const Step& step, Workspace& workspace)
+      : context_(context),
+        step_(step),
+        workspace_(workspace),
+        pooled_(context.library.pooling != Pooling::kNone),
+        tables_(context.tables.size()) {}
+
+  void run() {
+    find_uses();
+    place_gradients();
+    cut_into_pieces();
+    collect_pieces();
+    list_buckets();
+    update_buckets();
+  }
+
+ private:
+  void find_uses() {
+    for (const Batch& batch : step_.batches) {
+      const std::vector<Span> spans = segment_spans(context_, batch);
+      for (size_t s = 0; s < spans.size(); ++s) {
+        const Segment& segment = batch.segments[s];
+        if (step_.frozen[segment.table]) continue;
+        TableWork& table = tables_[segment.table];
+        table.uses.push_back({&batch, &segment, spans[s], 0, nullptr, nullptr, 0});
+        table.ids += spans[s].id_end - spans[s].id_begin;
+        table.bags += segment.bags;
+      }
+      weighted_ |= batch.sample_weights != nullptr;
+    }
+    for (const TableWork& table : tables_) ids_ += table.ids;
+    threads_ = int(std::clamp<int64_t>(ids_ / kLeastIdsPerThread, 1, available_threads()));
+  }
+
+  // Kernels read floats at one stride. Rows that are read many times are also worth a copy,
+  // because far-apart rows compete for a few cache sets.
+  bool needs_packing(const TableWork& table, int dim) const {
+    if (context_.library.output_dtype != Dtype::kFloat32) return true;
+    if (!pooled_) return step_.batches.size() > 1;
+    return context_.library.pooling == Pooling::kMean || table.uses.size() > 1 ||
+           (table.ids >= 2 * table.bags && table.uses[0].segment->value_stride != dim);
+  }
+
+  void place_gradients() {
+    const auto packed_size = [&](size_t t) -> int64_t {
+      const TableWork& table = tables_[t];
+      const int dim = context_.tables[t].dim;
+      if (table.ids == 0 || !needs_packing(table, dim)) return 0;
+      return ceil_div<int64_t>((pooled_ ? table.bags : table.ids) * dim, 16) * 16;
+    };
+    int64_t total = 0;
+    for (size_t t = 0; t < tables_.size(); ++t) total += packed_size(t);
+    float* packed = workspace_.packed.reserve(total);
+    for (size_t t = 0; t < tables_.size(); ++t) {
+      TableWork& table = tables_[t];
+      if (table.ids == 0) continue;
+      const int64_t size = packed_size(t);
+      const Segment& segment = *table.uses[0].segment;
+      const auto* in_place = static_cast<const float*>(table.uses[0].batch->values);
+      table.grad = size ? packed : in_place + (pooled_ ? segment.value_offset : 0);
+      table.grad_stride = size || !pooled_ ? context_.tables[t].dim : segment.value_stride;
+      uint32_t source = 0;
+      for (CollectArgs& use : table.uses) {
+        use.packed = size ? packed : nullptr;
+        use.first_source = size || pooled_ ? source : uint32_t(use.span.id_begin);
+        source += pooled_ ? use.segment->bags : use.span.id_end - use.span.id_begin;
+      }
+      packed += size;
+    }
+  }
+
+  void cut_into_pieces() {
+    const int64_t share = std::max(kLeastIdsPerThread, ids_ / (threads_ * kTasksPerThread));
+    const int64_t per_bucket =
+        threads_ == 1 ? kMostIdsPerBucket : std::min(share, kMostIdsPerBucket);
+    WeightedSource* weighted = weighted_ ? workspace_.weighted.reserve(ids_) : nullptr;
+    int64_t entries = 0, bucket_starts = 0;
+    std::vector<Span> spans;
+    for (TableWork& table : tables_) {
+      table.bucket_bits = std::min(kMaxBucketBits, bit_width(table.ids * 3 / 4 / per_bucket));
+      table.weighted = weighted;
+      table.first_piece = pieces_.size();
+      // Every bucket has a range in every piece, so the number of pieces is bounded too.
+      const int64_t per_piece = std::max(kLeastIdsPerPiece, table.ids >> kMaxBucketBits);
+      for (const CollectArgs& use : table.uses) {
+        spans.clear();
+        cut(context_, *use.batch, use.span, (use.span.id_end - use.span.id_begin) / per_piece,
+            spans);
+        for (const Span& span : spans) {
+          CollectArgs args = use;
+          args.span = span;
+          args.first_source +=
+              pooled_ ? span.bag_begin - use.span.bag_begin : span.id_begin - use.span.id_begin;
+          args.weighted = weighted;
+          args.first_weighted = uint32_t(entries);
+          pieces_.push_back({args, table.bucket_bits, entries, bucket_starts});
+          entries += span.id_end - span.id_begin;
+          bucket_starts += (1 << table.bucket_bits) + 1;
+        }
+      }
+      table.end_piece = pieces_.size();
+    }
+    entries_ = workspace_.entries.reserve(entries);
+    bucket_starts_ = workspace_.bucket_starts.reserve(bucket_starts);
+  }
+
+  void collect_pieces() {
+    int64_t largest = 0;
+    for (const Piece& piece : pieces_) {
+      largest = std::max(largest, piece.args.span.id_end - piece.args.span.id_begin);
+    }
+    Entry* const staging = workspace_.thread_entries.reserve(largest * threads_);
+    std::atomic<const Batch*> faulty{nullptr};
+    each_task(threads_, pieces_.size(), [&](size_t task, int thread) {
+      const Piece& piece = pieces_[task];
+      Entry* const out = entries_ + piece.first_entry;
+      Entry* const listed = piece.bucket_bits ? staging + thread * largest : out;
+      uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
+      const int64_t count = collect(context_, piece.args, listed);
+      if (count == kBadInput) {
+        faulty = piece.args.batch;
+      } else if (piece.bucket_bits) {
+        partition(listed, uint32_t(count), piece.bucket_bits, out, starts);
+      } else {
+        starts[0] = 0;
+        starts[1] = uint32_t(count);
+      }
+    });
+    if (faulty) throw_first_fault(context_, *faulty);
+  }
+
+  void list_buckets() {
+    for (size_t t = 0; t < tables_.size(); ++t) {
+      const TableWork& table = tables_[t];
+      for (int b = 0; b < 1 << table.bucket_bits; ++b) {
+        Bucket bucket{int(t), ranges_.size(), table.end_piece - table.first_piece, 0};
+        for (size_t p = table.first_piece; p < table.end_piece; ++p) {
+          const Entry* const entries = entries_ + pieces_[p].first_entry;
+          const uint32_t* const starts = bucket_starts_ + pieces_[p].first_bucket_start;
+          ranges_.push_back({entries + starts[b], entries + starts[b + 1]});
+          bucket.count += starts[b + 1] - starts[b];
+        }
+        if (bucket.count) buckets_.push_back(bucket);
+      }
+    }
+    // The longest first, so that threads finish together. Large tables miss the cache more.
+    const auto work = [&](const Bucket& bucket) {
+      const Table& table = context_.tables[bucket.table];
+      return (int64_t(bucket.count) + 2 * std::min(bucket.count, table.rows / 4)) *
+             (table.dim + 32);
+    };
+    std::sort(buckets_.begin(), buckets_.end(),
+              [&](const Bucket& a, const Bucket& b) { return work(a) > work(b); });
+  }
+
+  void update_buckets() {
+    size_t room = 0;
+    for (const Bucket& bucket : buckets_) room = std::max<size_t>(room, bucket.count);
+    room = ceil_div<size_t>(room + kLookahead + 1, 16) * 16;
+    Entry* const thread_entries = workspace_.thread_entries.reserve(2 * room * threads_);
+    uint32_t* const thread_runs = workspace_.thread_runs.reserve(room * threads_);
+    void* const scalars = workspace_.scalars.reserve(context_.kernels.scalar_bytes);
+
+    // Nothing can fail from here on.
+    Clock clock = step_.clock;
+    clock.advance();
+    double hyperparameters[kMaxHyperparameters];
+    std::transform(step_.hyperparameters.begin(), step_.hyperparameters.end(), hyperparameters,
+                   [](const Hyperparameter& given) { return given.value; });
+    context_.kernels.hoist(hyperparameters, double(clock.step), scalars);
+    const uint64_t step_key = rounding::step_key(clock.seed, clock.step);
+
+    each_task(threads_, buckets_.size(), [&](size_t task, int thread) {
+      const Bucket& bucket = buckets_[task];
+      const Table& table = context_.tables[bucket.table];
+      const TableWork& work = tables_[bucket.table];
+      Entry* const entries = thread_entries + 2 * room * thread;
+      const SortSpace space{{entries, entries + room}, thread_runs + room * thread};
+      const Runs runs = sort_into_runs(&ranges_[bucket.first_range], bucket.range_count,
+                                       bucket.count, bit_width(table.rows - 1), space);
+      context_.kernels.widths[table.width].update({&table, runs.entries, space.run_starts,
+                                                   runs.count, work.grad, work.grad_stride,
+                                                   work.weighted, scalars, step_key});
+    });
+  }
+
+  const Context& context_;
+  const Step& step_;
+  Workspace& workspace_;
+  const bool pooled_;
+  bool weighted_ = false;
+  int64_t ids_ = 0;
+  int threads_ = 1;
+  std::vector<TableWork> tables_;
+  std::vector<Piece> pieces_;
+  std::vector<EntryRange> ranges_;
+  std::vector<Bucket> buckets_;
+  Entry* entries_ = nullptr;
+  uint32_t* bucket_starts_ = nullptr;
+};
+
+}  // namespace
+
+void run_update(const Context& context, const Step& step, Workspace& workspace) {
+  Update(context, step, workspace).run();
+}
+
+}  // namespace tbegen::cpu

@@ -1,0 +1,31 @@
+// Builds the table of CUDA kernels for one signature.
+#pragma once
+
+#include "cuda/lookup_kernels.cuh"
+#include "cuda/update_kernels.cuh"
+
+namespace tbegen::cuda {
+
+template <class Config, class Widths>
+const Kernels& kernels_for() {
+  static const Kernels kernels = [] {
+    Kernels made{};
+    made.widths = Widths::kInfo;
+    if constexpr (Config::kPooling == Pooling::kNone) {
+      made.forward = gather_rows<Config, Widths>;
+    } else {
+      made.forward = pool_bags<Config, Widths>;
+      made.sample_weight_gradient = sample_weight_gradient<Config, Widths>;
+    }
+    if constexpr (!std::is_void_v<typename Config::Optimizer>) {
+      made.begin_step = begin_step<typename Config::Optimizer>;
+      made.sum_slices = sum_slices<Config, Widths>;
+      made.update_rows = update_rows<Config, Widths>;
+      made.scalar_bytes = sizeof(typename Config::Optimizer::Scalars);
+    }
+    return made;
+  }();
+  return kernels;
+}
+
+}  // namespace tbegen::cuda

@@ -1,0 +1,124 @@
+// A lane's consecutive numbers, moved in accesses of up to 16 bytes.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "common/rounding.h"
+
+namespace tbegen::cuda {
+
+template <int N>
+struct Floats {
+  float at[N];
+};
+
+TBEGEN_INLINE uint32_t narrow(float x, BFloat16) {
+  return rounding::to_nearest_bfloat16<uint32_t>(x);
+}
+TBEGEN_INLINE uint32_t narrow(float x, Float16) { return __half_as_ushort(__float2half_rn(x)); }
+TBEGEN_INLINE uint32_t narrow(float x, BFloat16, uint32_t noise) {
+  return rounding::to_bfloat16(x, noise & 0xFFFFu);
+}
+TBEGEN_INLINE uint32_t narrow(float x, Float16, uint32_t noise) {
+  return narrow(rounding::to_random_float16(x, noise), Float16{});
+}
+
+// Kept as stored until it is used, so that a load in flight takes few registers.
+template <class T, int N>
+struct Pack {
+  static constexpr int kBytes = N * sizeof(T);
+  static constexpr int kAccess = kBytes < 16 ? kBytes : 16;
+  static constexpr int kWords = ceil_div(kBytes, 4);
+
+  uint32_t words[kWords];
+
+  static TBEGEN_INLINE bool is_aligned(uintptr_t address) { return address % kAccess == 0; }
+
+  // `ReadOnly` promises that the kernel never writes this memory.
+  template <bool ReadOnly, bool Aligned = true>
+  static TBEGEN_INLINE Pack load(const T* from) {
+    Pack pack{};
+    constexpr int kStep = Aligned ? kAccess : sizeof(T);
+#pragma unroll
+    for (int byte = 0; byte < kBytes; byte += kStep) {
+      const char* const at = reinterpret_cast<const char*>(from) + byte;
+      uint32_t* const to = pack.words + byte / 4;
+      if constexpr (kStep == 16) {
+        const uint4 x = read<ReadOnly, uint4>(at);
+        to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
+      } else if constexpr (kStep == 8) {
+        const uint2 x = read<ReadOnly, uint2>(at);
+        to[0] = x.x, to[1] = x.y;
+      } else if constexpr (kStep == 4) {
+        to[0] = read<ReadOnly, unsigned>(at);
+      } else {
+        to[0] |= uint32_t(read<ReadOnly, unsigned short>(at)) << (byte % 4 * 8);
+      }
+    }
+    return pack;
+  }
+
+  template <bool Aligned = true>
+  TBEGEN_INLINE void store(T* to) const {
+    constexpr int kStep = Aligned ? kAccess : sizeof(T);
+#pragma unroll
+    for (int byte = 0; byte < kBytes; byte += kStep) {
+      void* const at = reinterpret_cast<char*>(to) + byte;
+      const uint32_t* const from = words + byte / 4;
+      if constexpr (kStep == 16) {
+        *static_cast<uint4*>(at) = uint4{from[0], from[1], from[2], from[3]};
+      } else if constexpr (kStep == 8) {
+        *static_cast<uint2*>(at) = uint2{from[0], from[1]};
+      } else if constexpr (kStep == 4) {
+        *static_cast<uint32_t*>(at) = from[0];
+      } else {
+        *static_cast<uint16_t*>(at) = uint16_t(from[0] >> (byte % 4 * 8));
+      }
+    }
+  }
+
+  TBEGEN_INLINE float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return bit_cast<float>(words[i]);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return bit_cast<float>(i % 2 ? words[i / 2] & 0xFFFF0000u : words[i / 2] << 16);
+    } else {
+      return __half2float(__ushort_as_half(uint16_t(words[i / 2] >> (i % 2 * 16))));
+    }
+  }
+
+  // Rounds to the nearest value, or at random if given noise.
+  template <class... Noise>
+  TBEGEN_INLINE void set(int i, float x, [[maybe_unused]] Noise... noise) {
+    if constexpr (sizeof(T) == 4) {
+      words[i] = bit_cast<uint32_t>(x);
+    } else {
+      const int shift = i % 2 * 16;
+      words[i / 2] = (words[i / 2] & ~(0xFFFFu << shift)) | narrow(x, T{}, noise...) << shift;
+    }
+  }
+
+ private:
+  template <bool ReadOnly, class Word>
+  static TBEGEN_INLINE Word read(const void* at) {
+    return ReadOnly ? __ldg(static_cast<const Word*>(at)) : *static_cast<const Word*>(at);
+  }
+};
+
+// An output's columns start wherever the features before them end, so they may be unaligned.
+template <class T, int N>
+TBEGEN_INLINE void store_anywhere(T* to, const Floats<N>& values) {
+  Pack<T, N> pack{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.set(i, values.at[i]);
+  pack.is_aligned(uintptr_t(to)) ? pack.store(to) : pack.template store<false>(to);
+}
+
+template <class T, int N>
+TBEGEN_INLINE void add_scaled(Floats<N>& total, float scale, const Pack<T, N>& pack) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) total.at[i] += scale * pack[i];
+}
+
+}  // namespace tbegen::cuda

@@ -1,0 +1,213 @@
+// One row, as the generated optimizer sees it: spread over a lane group, tile by tile.
+#pragma once
+
+#include "common/math.h"
+#include "common/state.h"
+#include "cuda/gradient.cuh"
+
+namespace tbegen::cuda {
+
+// A row, and the range of sorted entries that are its occurrences.
+struct alignas(16) Run {
+  int table;
+  uint32_t row;
+  Range entries;
+};
+
+// A pack for each state from `Slot` on. Those of per-row state stay unused.
+template <class States, int N, int Slot = 0, bool = (Slot < States::kCount)>
+struct StatePacks {};
+
+template <class States, int N, int Slot>
+struct StatePacks<States, N, Slot, true> {
+  Pack<typename SlotOf<Slot, States>::Type, N> first;
+  StatePacks<States, N, Slot + 1> rest;
+};
+
+template <int Slot, class Packs>
+TBEGEN_INLINE auto& pack_at(Packs& packs) {
+  if constexpr (Slot == 0) {
+    return packs.first;
+  } else {
+    return pack_at<Slot - 1>(packs.rest);
+  }
+}
+
+// A narrow row is loaded once and stays in registers. A wide one keeps its summed gradient in the
+// warp's staging row, and is read again by each pass, so that no width spills.
+template <class Config, class W>
+class Row {
+ public:
+  static constexpr int kDim = W::kDim;
+  using States = typename Config::Optimizer::States;
+
+  TBEGEN_INLINE Row(const UpdateArgs& args, const Run& run)
+      : states_(args.states + run.table * States::kCount), row_(run.row) {
+    const DeviceTable& table = args.tables[run.table];
+    weight_ = static_cast<Weight*>(table.weight) + row_ * kDim;
+    if constexpr (Config::kStochasticRounding && kHasHalves) {
+      noise_key_ = rounding::row_key(args.step->key, table.name_hash, table.row_keys, run.row);
+    }
+    // The row's own loads go first, so that they are in flight while the gradient is summed.
+    unrolled<States::kCount>([&](auto slot) {
+      if constexpr (SlotOf<slot, States>::kPerRow) {
+        using Value = Pack<typename SlotOf<slot, States>::Type, 1>;
+        per_row_[slot] = Value::template load<false>(this->template state<slot>())[0];
+      }
+    });
+    if constexpr (W::kInRegisters) {
+      each_tile([&](int tile, int column) { load(tiles_[tile], column); });
+    } else {
+      staging_ = args.staging + thread_in_grid() / kWarp * args.row_stride;
+    }
+    each_tile([&](int tile, int column) {
+      const auto grad = sum_run<Config, W>(args, table, run.entries, column);
+      if constexpr (W::kInRegisters) {
+        tiles_[tile].grad = grad;
+      } else {
+        store_anywhere(staging_ + column, grad);
+      }
+    });
+  }
+
+  template <int Slot>
+  TBEGEN_INLINE float get() const {
+    return per_row_[Slot];
+  }
+
+  template <int Slot>
+  TBEGEN_INLINE void set(float value) const {
+    __syncwarp(W::group_mask());  // every lane has read the old value
+    Pack<typename SlotOf<Slot, States>::Type, 1> pack{};
+    round_into(pack, 0, value, Slot + 1, 0);
+    if (W::lane() == 0) pack.store(state<Slot>());
+  }
+
+  template <class Op, class F>
+  TBEGEN_INLINE float reduce(Op op, F&& f) const {
+    float total = Op::kIdentity;
+    each_tile([&](int tile, int column) {
+      const Tile held = fetch(tile, column);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) total = op(total, float(f(held.element(i))));
+    });
+    return W::across_group(op, total);
+  }
+
+  template <class F>
+  TBEGEN_INLINE void rewrite(F&& f) const {
+    each_tile([&](int tile, int column) {
+      const Tile held = fetch(tile, column);
+      Writer writer{*this, column, 0, {}};
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        writer.index = i;
+        f(held.element(i), writer);
+      }
+    });
+  }
+
+ private:
+  using Weight = typename Config::Weight;
+  static constexpr int kVector = W::kVector;
+  static constexpr bool kHasHalves = sizeof(Weight) == 2 || States::kHasHalves;
+
+  // This lane's numbers in one tile.
+  struct Tile {
+    Floats<kVector> grad;
+    Pack<Weight, kVector> weight;
+    StatePacks<States, kVector> states;
+
+    TBEGEN_INLINE Element<float, States> element(int i) const {
+      Element<float, States> e{weight[i], grad.at[i], {}};
+      unrolled<States::kCount>([&](auto slot) {
+        if constexpr (!SlotOf<slot, States>::kPerRow) e.state[slot] = pack_at<slot>(states)[i];
+      });
+      return e;
+    }
+  };
+
+  // Gathers a tile's new values, and stores each pack once it is full.
+  struct Writer {
+    const Row& row;
+    int column;
+    int index;
+    Tile out;
+
+    TBEGEN_INLINE void set_weight(float value) { write(out.weight, row.weight_, 0, value); }
+
+    template <int Slot>
+    TBEGEN_INLINE void set(float value) {
+      write(pack_at<Slot>(out.states), row.template state<Slot>(), Slot + 1, value);
+    }
+
+    template <class T>
+    TBEGEN_INLINE void write(Pack<T, kVector>& pack, T* to, int stream, float value) const {
+      row.round_into(pack, index, value, stream, column + index);
+      if (index == kVector - 1) pack.store(to + column);
+    }
+  };
+
+  // Calls f(tile, column) where this lane has a part of the row.
+  template <class F>
+  static TBEGEN_INLINE void each_tile(F&& f) {
+    if constexpr (W::kInRegisters) {
+      unrolled<W::kTiles>([&](auto tile) {
+        if (W::holds(W::column(tile))) f(tile, W::column(tile));
+      });
+    } else {
+      for (int column = W::column(0); column < kDim; column += W::kLanes * kVector) f(0, column);
+    }
+  }
+
+  template <int Slot>
+  TBEGEN_INLINE auto* state() const {
+    using State = SlotOf<Slot, States>;
+    return static_cast<typename State::Type*>(states_[Slot]) + row_ * (State::kPerRow ? 1 : kDim);
+  }
+
+  // The compiler drops the loads that go unused.
+  TBEGEN_INLINE void load(Tile& tile, int column) const {
+    tile.weight = Pack<Weight, kVector>::template load<false>(weight_ + column);
+    unrolled<States::kCount>([&](auto slot) {
+      if constexpr (!SlotOf<slot, States>::kPerRow) {
+        using Values = Pack<typename SlotOf<slot, States>::Type, kVector>;
+        pack_at<slot>(tile.states) =
+            Values::template load<false>(this->template state<slot>() + column);
+      }
+    });
+  }
+
+  TBEGEN_INLINE Tile fetch([[maybe_unused]] int tile, [[maybe_unused]] int column) const {
+    if constexpr (W::kInRegisters) {
+      return tiles_[tile];
+    } else {
+      Tile fetched{};
+      load(fetched, column);
+      const auto grad = Pack<float, kVector>::template load<false>(staging_ + column);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) fetched.grad.at[i] = grad[i];
+      return fetched;
+    }
+  }
+
+  template <class T, int N>
+  TBEGEN_INLINE void round_into(Pack<T, N>& pack, int i, float value, [[maybe_unused]] int stream,
+                                [[maybe_unused]] uint32_t column) const {
+    if constexpr (Config::kStochasticRounding && sizeof(T) == 2) {
+      pack.set(i, value, rounding::noise(noise_key_, stream, column));
+    } else {
+      pack.set(i, value);
+    }
+  }
+
+  void* const* const states_;
+  const int64_t row_;
+  Weight* weight_;
+  float* staging_ = nullptr;
+  uint32_t noise_key_ = 0;
+  float per_row_[States::kCount + 1] = {};
+  Tile tiles_[W::kInRegisters ? W::kTiles : 1] = {};
+};
+
+}  // namespace tbegen::cuda

@@ -1,0 +1,67 @@
+// Checks the ops' tensors and turns them into plain memory. The values of ids and offsets are
+// left to the kernels.
+#pragma once
+
+#include "common/batch.h"
+#include "common/library.h"
+#include "torch/tensor.h"
+
+namespace tbegen {
+
+using Tensors = std::vector<Tensor>;
+using Numbers = std::vector<int64_t>;
+
+// Empty lists mean the defaults.
+struct TableArguments {
+  Tensors weights;
+  std::optional<Tensors> state;  // absent for a lookup alone
+  Numbers feature_table_map;
+  Numbers padding_idx;  // -1 for none
+  Tensors row_keys;
+  std::vector<std::string> names;
+};
+
+// Checked tables, and the tensors that keep their memory alive.
+struct TableSet {
+  TableSet(const Library&, TableArguments);
+
+  // False if a tensor's memory has moved, as it does in share_memory_().
+  bool is_current() const;
+
+  const Library& library;
+  const TableArguments arguments;
+  std::vector<Table> tables;
+  std::vector<int> feature_tables;
+  Device device;
+};
+
+struct BatchArguments {
+  Tensor indices;
+  Tensor offsets;
+  std::optional<Tensor> sample_weights;
+  Numbers batch_sizes;  // for each feature, each rank's; empty if all are equal
+};
+
+// Which tensors a call must not share with its caller, who may reuse them while it still runs.
+struct Copies {
+  bool ids = false;
+  bool gradient = false;
+};
+
+// A checked batch, and the tensors that keep its memory alive.
+struct Lookup {
+  Lookup(const TableSet&, const BatchArguments&, Copies = {});
+
+  Tensor allocate_output(const TableSet&);
+  void set_gradient(const TableSet&, const Tensor& grad, Copies = {});
+
+  Batch batch{};
+  Shape output_shape;
+  Tensors tensors;
+
+ private:
+  void* hold(const char* name, const Tensor&, Device, bool copy);
+  void lay_out(const TableSet&, const Numbers& batch_sizes);
+};
+
+}  // namespace tbegen

@@ -1,0 +1,296 @@
+// The ops of a library. The public ones take their tables in each call. Modules bind theirs once
+// and pass a handle to the ops that start with an underscore.
+#include <torch/csrc/stable/library.h>
+
+#include <cmath>
+#include <map>
+#include <mutex>
+
+#include "torch/backend.h"
+
+namespace tbegen {
+namespace {
+
+using OptionalTensor = std::optional<Tensor>;
+
+struct Binding {
+  std::shared_ptr<const TableSet> tables;
+  std::shared_ptr<Channel> channel;
+  Tensors counters;  // step, seed, skipped
+
+  int64_t* counter(int i) const { return static_cast<int64_t*>(counters[i].data_ptr()); }
+};
+
+// Nothing is destroyed while `mutex` is held, because freeing a tensor may need the GIL.
+struct Registry {
+  Library library;
+  Backend* cpu = nullptr;
+  Backend* cuda = nullptr;
+  std::mutex mutex;
+  std::map<int, std::shared_ptr<Channel>> public_channels;  // by device index
+  std::map<int64_t, std::shared_ptr<const Binding>> bindings;
+  int64_t last_handle = 0;
+};
+
+// Never destroyed: at exit, torch and Python may already be gone.
+Registry& registry() {
+  static Registry* const instance = new Registry;
+  return *instance;
+}
+
+std::shared_ptr<Channel> open_channel(const TableSet& set) {
+  const bool is_cuda = set.device.type == aoti_torch_device_type_cuda();
+  Backend* backend = set.device.is_cpu() ? registry().cpu : is_cuda ? registry().cuda : nullptr;
+  if (!backend) {
+    refuse("the tables are on ", name_of(set.device), ", for which ", registry().library.name_space,
+           " has no kernels; add the target to its signature");
+  }
+  return backend->open(set.device, set.arguments.names);
+}
+
+Channel& public_channel(const TableSet& set) {
+  std::unique_lock lock(registry().mutex);
+  auto& channel = registry().public_channels[set.device.index];
+  if (!channel) {
+    lock.unlock();
+    const auto opened = open_channel(set);
+    lock.lock();
+    if (!channel) channel = opened;
+    lock.unlock();
+  }
+  return *channel;
+}
+
+std::shared_ptr<const Binding> exchange_binding(int64_t handle,
+                                                std::shared_ptr<const Binding> next) {
+  const std::lock_guard lock(registry().mutex);
+  registry().bindings[handle].swap(next);
+  if (!registry().bindings[handle]) registry().bindings.erase(handle);
+  return next;
+}
+
+std::shared_ptr<const Binding> binding_for(int64_t handle) {
+  std::unique_lock lock(registry().mutex);
+  const auto found = registry().bindings.find(handle);
+  if (found == registry().bindings.end()) refuse("no tables are bound to handle ", handle);
+  std::shared_ptr<const Binding> binding = found->second;
+  lock.unlock();
+  if (!binding->tables->is_current()) {
+    auto tables = std::make_shared<TableSet>(registry().library, binding->tables->arguments);
+    binding = std::make_shared<Binding>(Binding{tables, binding->channel, binding->counters});
+    exchange_binding(handle, binding);
+  }
+  return binding;
+}
+
+Update start_update(std::shared_ptr<const TableSet> tables, const std::vector<double>& values) {
+  const Library& library = registry().library;
+  if (!library.has_optimizer || !tables->arguments.state) {
+    refuse(library.name_space, " has no optimizer for these tables; name one in the signature");
+  }
+  if (int(values.size()) != library.hyperparameter_count) {
+    std::string names;
+    for (int i = 0; i < library.hyperparameter_count; ++i) {
+      names += message(i ? ", " : "", library.hyperparameter_names[i]);
+    }
+    refuse("hyperparameters has ", values.size(), " values; pass [", names, "]");
+  }
+  Update update{tables, {}, {}};
+  update.step.frozen.resize(tables->tables.size());
+  for (double value : values)
+    update.step.hyperparameters.push_back({value, nullptr, Dtype::kOther});
+  return update;
+}
+
+void add_batch(Update& update, const BatchArguments& arguments, const Tensor& grad, Copies copies) {
+  Lookup lookup(*update.tables, arguments, copies);
+  lookup.set_gradient(*update.tables, grad, copies);
+  update.step.batches.push_back(std::move(lookup.batch));
+  update.tensors.insert(update.tensors.end(), lookup.tensors.begin(), lookup.tensors.end());
+  int64_t ids = 0, bags = 0;
+  for (const Batch& batch : update.step.batches) ids += batch.ids, bags += batch.bags;
+  if (ids > kMaxIds || bags > kMaxIds)
+    refuse("one step may have ", kMaxIds, " ids or bags at most");
+}
+
+Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& arguments,
+               int64_t* skipped) {
+  Lookup lookup(set, arguments);
+  Tensor output = lookup.allocate_output(set);
+  channel.forward(set, lookup.batch, skipped);
+  return output;
+}
+
+Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
+               Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes) {
+  const TableSet set(registry().library,
+                     {std::move(weights), {}, feature_table_map, padding_idx, {}, {}});
+  return look_up(set, public_channel(set), {indices, offsets, sample_weights, batch_sizes},
+                 nullptr);
+}
+
+void update(Tensors weights, Tensors state, Tensor grad, Tensor indices, Tensor offsets,
+            std::vector<double> hyperparameters, double step, OptionalTensor sample_weights,
+            Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes, int64_t seed,
+            std::optional<Tensors> row_keys) {
+  if (!(step >= 1 && step <= 0x1p53) || step != std::floor(step)) {
+    refuse("step is ", step, "; pass this update's number, which is 1 for the first");
+  }
+  const auto set =
+      std::make_shared<TableSet>(registry().library, TableArguments{std::move(weights),
+                                                                    std::move(state),
+                                                                    feature_table_map,
+                                                                    padding_idx,
+                                                                    row_keys.value_or(Tensors{}),
+                                                                    {}});
+  Channel& channel = public_channel(*set);
+  Update update = start_update(set, hyperparameters);
+  update.step.clock = {nullptr, nullptr, int64_t(step), seed};
+  add_batch(update, {indices, offsets, sample_weights, batch_sizes}, grad, channel.update_copies());
+  channel.update(std::move(update));
+}
+
+void wait() {
+  std::unique_lock lock(registry().mutex);
+  const auto channels = registry().public_channels;
+  lock.unlock();
+  for (const auto& [device, channel] : channels) {
+    if (channel) channel->wait();
+  }
+}
+
+int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
+             Numbers feature_table_map, Numbers padding_idx, std::vector<std::string> names) {
+  const auto set = std::make_shared<TableSet>(registry().library, TableArguments{std::move(weights),
+                                                                                 std::move(state),
+                                                                                 feature_table_map,
+                                                                                 padding_idx,
+                                                                                 {},
+                                                                                 std::move(names)});
+  bool valid = counters.size() == 3;
+  for (const Tensor& counter : counters) {
+    valid = valid && counter.defined() && dtype_of(counter) == Dtype::kInt64 &&
+            counter.numel() == 1 && device_of(counter) == set->device && storage_covers(counter);
+  }
+  if (!valid) refuse("counters must be step, seed and skipped, as int64 on the tables' device");
+  auto binding = std::make_shared<Binding>(Binding{set, open_channel(*set), counters});
+  const std::lock_guard lock(registry().mutex);
+  registry().bindings[++registry().last_handle] = binding;
+  return registry().last_handle;
+}
+
+void release(int64_t handle) {
+  if (const auto binding = exchange_binding(handle, nullptr)) binding->channel->wait();
+}
+
+void flush(int64_t handle) { binding_for(handle)->channel->wait(); }
+
+Tensor bound_lookup(int64_t handle, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
+                    Numbers batch_sizes) {
+  const auto binding = binding_for(handle);
+  return look_up(*binding->tables, *binding->channel,
+                 {indices, offsets, sample_weights, batch_sizes}, binding->counter(2));
+}
+
+Tensor bound_sample_weight_gradient(int64_t handle, Tensor grad, Tensor indices, Tensor offsets,
+                                    Tensor sample_weights, Numbers batch_sizes) {
+  const auto binding = binding_for(handle);
+  const TableSet& set = *binding->tables;
+  Lookup lookup(set, {indices, offsets, sample_weights, batch_sizes});
+  lookup.set_gradient(set, grad);
+  Tensor result = allocate({lookup.batch.ids}, Dtype::kFloat32, set.device);
+  binding->channel->sample_weight_gradient(set, lookup.batch,
+                                           static_cast<float*>(result.data_ptr()));
+  return result;
+}
+
+// Each of the first five lists has an entry for every lookup. `on_device` is empty, or has an
+// entry for every hyperparameter.
+void bound_update(int64_t handle, Tensors grads, Tensors indices, Tensors offsets,
+                  std::vector<OptionalTensor> sample_weights, std::vector<Numbers> batch_sizes,
+                  std::vector<double> hyperparameters, std::vector<OptionalTensor> on_device,
+                  Numbers frozen) {
+  const auto binding = binding_for(handle);
+  Update update = start_update(binding->tables, hyperparameters);
+  update.step.clock = {binding->counter(0), binding->counter(1), 0, 0};
+  update.tensors = binding->counters;
+  for (int64_t table : frozen) update.step.frozen.at(table) = true;
+  for (size_t i = 0; i < on_device.size(); ++i) {
+    if (!on_device[i]) continue;
+    const Tensor& value = *on_device[i];
+    Hyperparameter& target = update.step.hyperparameters.at(i);
+    if (value.numel() != 1 || dtype_of(value) > Dtype::kFloat64 || !storage_covers(value) ||
+        !(device_of(value) == binding->tables->device)) {
+      refuse(registry().library.hyperparameter_names[i], " is ", summary_of(value),
+             "; use a number, or a 0-d floating-point tensor on the tables' device");
+    }
+    target = {0, value.data_ptr(), dtype_of(value)};
+  }
+  for (size_t i = 0; i < grads.size(); ++i) {
+    add_batch(update, {indices.at(i), offsets.at(i), sample_weights.at(i), batch_sizes.at(i)},
+              grads[i], binding->channel->update_copies());
+  }
+  binding->channel->update(std::move(update));
+}
+
+struct Op {
+  const char* schema;
+  void (*kernel)(StableIValue*, uint64_t, uint64_t);
+  bool takes_tensors = true;
+};
+
+constexpr Op kOps[] = {
+    {"forward(Tensor[] weights, Tensor indices, Tensor offsets, Tensor? per_sample_weights=None, "
+     "*, int[] feature_table_map=[], int[] padding_idx=[], int[] batch_sizes=[]) -> Tensor",
+     TORCH_BOX(&forward)},
+    {"update(Tensor(a!)[] weights, Tensor(b!)[] state, Tensor grad, Tensor indices, "
+     "Tensor offsets, float[] hyperparameters, float step, Tensor? per_sample_weights=None, "
+     "*, int[] feature_table_map=[], int[] padding_idx=[], int[] batch_sizes=[], int seed=0, "
+     "Tensor[]? row_keys=None) -> ()",
+     TORCH_BOX(&update)},
+    {"wait() -> ()", TORCH_BOX(&wait), false},
+    {"_bind(Tensor[] weights, Tensor[]? state, Tensor[] counters, int[] feature_table_map, "
+     "int[] padding_idx, str[] names) -> int",
+     TORCH_BOX(&bind)},
+    {"_release(int handle) -> ()", TORCH_BOX(&release), false},
+    {"_flush(int handle) -> ()", TORCH_BOX(&flush), false},
+    {"_lookup(int handle, Tensor indices, Tensor offsets, Tensor? per_sample_weights, "
+     "int[] batch_sizes) -> Tensor",
+     TORCH_BOX(&bound_lookup)},
+    {"_sample_weight_gradient(int handle, Tensor grad, Tensor indices, Tensor offsets, "
+     "Tensor per_sample_weights, int[] batch_sizes) -> Tensor",
+     TORCH_BOX(&bound_sample_weight_gradient)},
+    {"_update(int handle, Tensor[] grads, Tensor[] indices, Tensor[] offsets, "
+     "Tensor?[] per_sample_weights, int[][] batch_sizes, float[] hyperparameters, "
+     "Tensor?[] on_device, int[] frozen) -> ()",
+     TORCH_BOX(&bound_update)},
+};
+
+void implement(const char* dispatch_key, bool takes_tensors) {
+  TorchLibraryHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_library_init_impl(registry().library.name_space, dispatch_key,
+                                                      __FILE__, __LINE__, &handle));
+  for (const Op& op : kOps) {
+    if (op.takes_tensors != takes_tensors) continue;
+    const std::string name(op.schema, std::strchr(op.schema, '('));
+    TORCH_ERROR_CODE_CHECK(torch_library_impl(handle, name.c_str(), op.kernel, TORCH_ABI_VERSION));
+  }
+}
+
+}  // namespace
+
+Registration::Registration(const Library& library, std::initializer_list<Target> targets) {
+  registry().library = library;
+  TorchLibraryHandle handle;
+  // Fails if a copy of this library is loaded already. That one then serves.
+  if (aoti_torch_library_init_def(library.name_space, __FILE__, __LINE__, &handle)) return;
+  for (const Op& op : kOps) TORCH_ERROR_CODE_CHECK(aoti_torch_library_def(handle, op.schema));
+  implement("CompositeExplicitAutograd", false);
+  for (const Target& target : targets) {
+    (std::strcmp(target.dispatch_key, "CPU") == 0 ? registry().cpu : registry().cuda) =
+        target.backend;
+    implement(target.dispatch_key, true);
+  }
+}
+
+}  // namespace tbegen

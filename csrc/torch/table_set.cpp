@@ -1,0 +1,138 @@
+#include <algorithm>
+
+#include "torch/arguments.h"
+
+namespace tbegen {
+namespace {
+
+uint64_t fnv1a(const std::string& text) {
+  uint64_t hash = 0xCBF29CE484222325;
+  for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001B3;
+  return hash;
+}
+
+// The memory of a tensor that is used in place, and so cannot be converted or copied.
+void* memory_of(const Tensor& tensor, Dtype dtype, const Shape& shape, Device device,
+                const char* what, const std::string& table) {
+  if (!tensor.defined() || dtype_of(tensor) != dtype || !has_shape(tensor, shape) ||
+      !(device_of(tensor) == device)) {
+    refuse("'", what, "' of table '", table, "' is ", summary_of(tensor), "; it must be ",
+           name_of(dtype), " of shape ", name_of(shape), " on ", name_of(device));
+  }
+  if (!tensor.is_contiguous() || !storage_covers(tensor)) {
+    refuse("'", what, "' of table '", table,
+           "' is not contiguous, or its storage was freed; pass a contiguous tensor");
+  }
+  return tensor.data_ptr();
+}
+
+void require_one_each(const char* name, size_t given, size_t tables) {
+  if (given != 0 && given != tables) {
+    refuse(name, " has ", given, " entries; give one for each of the ", tables, " tables, or none");
+  }
+}
+
+int width_of(const Library& library, const Tensor& weight, const std::string& table) {
+  const int* const end = library.dims + library.dim_count;
+  if (weight.defined() && weight.dim() == 2 && weight.size(0) <= kMaxRows) {
+    if (const int* found = std::find(library.dims, end, weight.size(1)); found != end) {
+      return int(found - library.dims);
+    }
+  }
+  refuse("table '", table, "' is ", summary_of(weight), ", but this library serves [rows, dim] ",
+         "with at most ", kMaxRows, " rows and dim in ", name_of(Shape(library.dims, end)),
+         "; add the width to the signature's dims");
+}
+
+// Two threads would update shared memory at once, each from its own gradient.
+void refuse_overlap(const TableArguments& arguments) {
+  std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
+  for (const Tensors* tensors : {&arguments.weights, &*arguments.state}) {
+    for (const Tensor& tensor : *tensors) {
+      const auto begin = uintptr_t(tensor.data_ptr());
+      const int64_t bytes = tensor.numel() * size_of(dtype_of(tensor));
+      if (bytes) ranges.emplace_back(begin, begin + bytes);
+    }
+  }
+  std::sort(ranges.begin(), ranges.end());
+  for (size_t i = 1; i < ranges.size(); ++i) {
+    if (ranges[i].first < ranges[i - 1].second) {
+      refuse(
+          "two of the weights and state tensors share memory; pass a shared table once, and "
+          "name it twice in feature_table_map");
+    }
+  }
+}
+
+}  // namespace
+
+TableSet::TableSet(const Library& library, TableArguments given)
+    : library(library), arguments(std::move(given)) {
+  const size_t count = arguments.weights.size();
+  if (count == 0) refuse("weights is empty; pass a list of one or more tables");
+  require_one_each("padding_idx", arguments.padding_idx.size(), count);
+  require_one_each("row_keys", arguments.row_keys.size(), count);
+  if (arguments.state && arguments.state->size() != count * library.state_count) {
+    std::string names;
+    for (int s = 0; s < library.state_count; ++s)
+      names += message(s ? ", " : "", library.states[s].name);
+    refuse("state has ", arguments.state->size(), " tensors; pass [", names, "] for each of the ",
+           count, " tables in turn");
+  }
+
+  tables.resize(count);
+  for (size_t t = 0; t < count; ++t) {
+    const std::string name = table_name(arguments.names, t);
+    const Tensor& weight = arguments.weights[t];
+    Table& table = tables[t];
+    table.width = width_of(library, weight, name);
+    if (t == 0) device = device_of(weight);
+    const int64_t rows = weight.size(0), dim = weight.size(1);
+    table.rows = uint32_t(rows);
+    table.dim = int(dim);
+    table.name_hash = fnv1a(name);
+    table.weight = memory_of(weight, library.weight_dtype, {rows, dim}, device, "weight", name);
+    for (int s = 0; arguments.state && s < library.state_count; ++s) {
+      const StateSpec& spec = library.states[s];
+      table.state[s] =
+          memory_of((*arguments.state)[t * library.state_count + s], spec.dtype,
+                    spec.per_row ? Shape{rows} : Shape{rows, dim}, device, spec.name, name);
+    }
+    if (!arguments.row_keys.empty()) {
+      table.row_keys = static_cast<const int64_t*>(
+          memory_of(arguments.row_keys[t], Dtype::kInt64, {rows}, device, "row_keys", name));
+    }
+    const int64_t padding = arguments.padding_idx.empty() ? -1 : arguments.padding_idx[t];
+    if (padding < -1 || padding >= rows) {
+      refuse("padding_idx of table '", name, "' is ", padding, "; use one of its ", rows,
+             " rows, or -1 for none");
+    }
+    table.padding = padding < 0 ? kNoRow : uint32_t(padding);
+    if (library.pooling == Pooling::kNone && dim != tables[0].dim) {
+      refuse("pooling \"none\" needs one width, but the tables have ", tables[0].dim, " and ", dim,
+             "; look each width up separately");
+    }
+    if (arguments.feature_table_map.empty()) feature_tables.push_back(int(t));
+  }
+  for (int64_t table : arguments.feature_table_map) {
+    if (table < 0 || table >= int64_t(count)) {
+      refuse("feature_table_map holds ", table, "; use table numbers from 0 to ", count - 1);
+    }
+    feature_tables.push_back(int(table));
+  }
+  if (arguments.state) refuse_overlap(arguments);
+}
+
+bool TableSet::is_current() const {
+  for (size_t t = 0; t < tables.size(); ++t) {
+    const Tensor& weight = arguments.weights[t];
+    if (weight.data_ptr() != tables[t].weight) return false;
+    for (int s = 0; arguments.state && s < library.state_count; ++s) {
+      const Tensor& state = (*arguments.state)[t * library.state_count + s];
+      if (state.data_ptr() != tables[t].state[s]) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace tbegen
