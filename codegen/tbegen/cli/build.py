@@ -6,7 +6,6 @@ from pathlib import Path
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
 from tbegen.compiler import plan
 from tbegen.spec.loading import load_signatures
@@ -47,10 +46,11 @@ def _report(built: Built) -> None:
         caption="Sizes are in bytes.",
     )
     usages = kernel_usage(built.log())
-    for usage in sorted(usages, key=lambda usage: usage.kernel):
+    kernels = [usage.kernel for usage in usages]  # the signature's own come first
+    for usage in sorted(usages, key=lambda usage: kernels.index(usage.kernel)):
         sizes = (usage.shared_memory, usage.stack, usage.spill_stores, usage.spill_loads)
-        name = usage.kernel if len(usage.kernel) <= 72 else usage.kernel[:69] + "..."
-        table.add_row(Text(name), usage.architecture, *map(str, (usage.registers, *sizes)))
+        name = usage.kernel.partition("<")[0]
+        table.add_row(name, usage.architecture, *map(str, (usage.registers, *sizes)))
     console = Console()
     if not console.is_terminal:
         console.width = 200  # one line a kernel, for grep

@@ -1,0 +1,90 @@
+"""What the toolchain's tests share: one small signature, and ways to build it in a new process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import tbegen
+from tbegen.compiler import plan
+from tbegen.toolchain import build
+from tbegen.toolchain.cache import Cache
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+LOOKUP = tbegen.Signature(None, dims=[4])
+
+# Loads LOOKUP's library as a module would, checks a lookup, and prints the library's path.
+USE_LOOKUP = """
+import torch, tbegen
+from tbegen.compiler import plan
+from tbegen.toolchain import library_for
+
+library = library_for(plan(tbegen.Signature(None, dims=[4])))
+table = torch.arange(12.0).reshape(3, 4)
+out = library.ops.forward([table], torch.tensor([0, 2]), torch.tensor([0, 2]))
+assert out.tolist() == [[8, 10, 12, 14]]
+print(library.path)
+"""
+
+USER_OPTIMIZER = """\
+import attrs, torch, tbegen
+
+@attrs.frozen
+class Signum(tbegen.Optimizer):
+    lr: float = 0.1
+    beta: float = 0.5
+    m = tbegen.PerElement()
+
+    def update(self, row):
+        row.m = self.beta * row.m + row.grad
+        row.weight -= self.lr * torch.sign(row.m)
+"""
+
+
+def new_cache(folder):
+    """A cache with no library, but with the session's compiled csrc/, which is the costly part."""
+    build(plan(LOOKUP))
+    shared = Cache.current()
+    for group in ("core", "cpu"):
+        for runtime in shared.runtimes.glob(f"{group}-*"):
+            shutil.copytree(runtime, folder / "runtimes" / runtime.name)
+    return folder
+
+
+def start(*arguments, cwd=None, **variables):
+    """Python with these arguments, as the leader of a process group of its own."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def output_of(process):
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == 0, out + err
+    return out.strip()
+
+
+def python(*arguments, **options):
+    return output_of(start(*arguments, **options))
+
+
+def run(*command, cwd=None):
+    """A program, as a user would run it with this Python's environment activated."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
