@@ -1,6 +1,22 @@
 """A compiler for table-batched embedding kernels with fused optimizers written in PyTorch."""
 
+from tbegen import optim
 from tbegen.errors import TbegenError
+from tbegen.nn import SparseOptimizer, TableBatchedEmbedding, clip_grad_norm_
 from tbegen.spec import Optimizer, PerElement, PerRow, Row, Signature, Table
+from tbegen.toolchain import load
 
-__all__ = ["Optimizer", "PerElement", "PerRow", "Row", "Signature", "Table", "TbegenError"]
+__all__ = [
+    "Optimizer",
+    "PerElement",
+    "PerRow",
+    "Row",
+    "Signature",
+    "SparseOptimizer",
+    "Table",
+    "TableBatchedEmbedding",
+    "TbegenError",
+    "clip_grad_norm_",
+    "load",
+    "optim",
+]

@@ -19,9 +19,7 @@ TBEGEN_INLINE uint64_t step_key(int64_t seed, int64_t step) {
   return mix(uint64_t(seed) + kGolden * uint64_t(step));
 }
 
-TBEGEN_INLINE uint32_t row_key(uint64_t step_key, uint64_t name_hash, const int64_t* row_keys,
-                               uint32_t row) {
-  const uint64_t id = row_keys ? uint64_t(row_keys[row]) : row;
+TBEGEN_INLINE uint32_t row_key(uint64_t step_key, uint64_t name_hash, uint64_t id) {
   return uint32_t(mix(mix(step_key ^ name_hash) + kGolden * id));
 }
 

@@ -47,10 +47,20 @@ constexpr int64_t kMaxIds = 2'000'000'000;
 // No row has this number, because a table has at most kMaxRows.
 constexpr uint32_t kNoRow = UINT32_MAX;
 
+// The ids by which the user knows a table's rows. Rounding noise follows them.
+struct RowIds {
+  const int64_t* keys;  // one for each row, or null
+  int64_t first;        // without keys, the id of row 0
+
+  TBEGEN_INLINE uint64_t operator[](uint32_t row) const {
+    return keys ? keys[row] : uint64_t(first) + row;
+  }
+};
+
 struct Table {
   void* weight;
   void* state[kMaxStates];
-  const int64_t* row_keys;  // each row's id for rounding noise; null means its number
+  RowIds ids;
   uint64_t name_hash;
   uint32_t rows;
   uint32_t padding;  // or kNoRow

@@ -19,7 +19,7 @@ class Row {
   TBEGEN_INLINE Row(const Table& table, uint32_t row, uint64_t step_key)
       : table_(table),
         row_(row),
-        noise_key_(rounding::row_key(step_key, table.name_hash, table.row_keys, row)) {}
+        noise_key_(rounding::row_key(step_key, table.name_hash, table.ids[row])) {}
 
   static TBEGEN_INLINE void prefetch(const Table& table, uint64_t row) {
     prefetch_row<Dim, Weight, true>(static_cast<Weight*>(table.weight), row * Dim);

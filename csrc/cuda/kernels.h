@@ -74,7 +74,7 @@ struct alignas(8) Occurrence {
 
 struct DeviceTable {
   void* weight;
-  const int64_t* row_keys;
+  RowIds ids;
   uint64_t first_key;
   uint64_t name_hash;
   int width;

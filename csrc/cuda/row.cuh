@@ -46,7 +46,7 @@ class Row {
     const DeviceTable& table = args.tables[run.table];
     weight_ = static_cast<Weight*>(table.weight) + row_ * kDim;
     if constexpr (Config::kStochasticRounding && kHasHalves) {
-      noise_key_ = rounding::row_key(args.step->key, table.name_hash, table.row_keys, run.row);
+      noise_key_ = rounding::row_key(args.step->key, table.name_hash, table.ids[run.row]);
     }
     // The row's own loads go first, so that they are in flight while the gradient is summed.
     unrolled<States::kCount>([&](auto slot) {

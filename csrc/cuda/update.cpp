@@ -87,8 +87,8 @@ std::vector<uint64_t> UpdateLaunch::describe_tables(const Context& context, cons
     const Table& table = context.tables[t];
     const uint32_t address_bits =
         uintptr_t(args_.grad) | element_bits[t] * size_of(context.library.output_dtype);
-    append(bytes, DeviceTable{table.weight, table.row_keys, args_.no_key, table.name_hash,
-                              table.width, address_bits});
+    append(bytes, DeviceTable{table.weight, table.ids, args_.no_key, table.name_hash, table.width,
+                              address_bits});
     first_keys.push_back(step.frozen[t] ? kFrozen : args_.no_key);
     if (!step.frozen[t]) args_.no_key += table.rows;
   }

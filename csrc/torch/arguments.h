@@ -18,6 +18,7 @@ struct TableArguments {
   Numbers feature_table_map;
   Numbers padding_idx;  // -1 for none
   Tensors row_keys;
+  Numbers first_ids;
   std::vector<std::string> names;
 };
 

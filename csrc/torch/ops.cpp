@@ -124,7 +124,7 @@ Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& argu
 Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
                Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes) {
   const TableSet set(registry().library,
-                     {std::move(weights), {}, feature_table_map, padding_idx, {}, {}});
+                     {std::move(weights), {}, feature_table_map, padding_idx, {}, {}, {}});
   return look_up(set, public_channel(set), {indices, offsets, sample_weights, batch_sizes},
                  nullptr);
 }
@@ -142,6 +142,7 @@ void update(Tensors weights, Tensors state, Tensor grad, Tensor indices, Tensor 
                                                                     feature_table_map,
                                                                     padding_idx,
                                                                     row_keys.value_or(Tensors{}),
+                                                                    {},
                                                                     {}});
   Channel& channel = public_channel(*set);
   Update update = start_update(set, hyperparameters);
@@ -160,13 +161,11 @@ void wait() {
 }
 
 int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
-             Numbers feature_table_map, Numbers padding_idx, std::vector<std::string> names) {
-  const auto set = std::make_shared<TableSet>(registry().library, TableArguments{std::move(weights),
-                                                                                 std::move(state),
-                                                                                 feature_table_map,
-                                                                                 padding_idx,
-                                                                                 {},
-                                                                                 std::move(names)});
+             Numbers feature_table_map, Numbers padding_idx, Tensors row_keys, Numbers first_ids,
+             std::vector<std::string> names) {
+  const auto set = std::make_shared<TableSet>(
+      registry().library, TableArguments{std::move(weights), std::move(state), feature_table_map,
+                                         padding_idx, row_keys, first_ids, std::move(names)});
   bool valid = counters.size() == 3;
   for (const Tensor& counter : counters) {
     valid = valid && counter.defined() && dtype_of(counter) == Dtype::kInt64 &&
@@ -250,7 +249,7 @@ constexpr Op kOps[] = {
      TORCH_BOX(&update)},
     {"wait() -> ()", TORCH_BOX(&wait), false},
     {"_bind(Tensor[] weights, Tensor[]? state, Tensor[] counters, int[] feature_table_map, "
-     "int[] padding_idx, str[] names) -> int",
+     "int[] padding_idx, Tensor[] row_keys, int[] first_ids, str[] names) -> int",
      TORCH_BOX(&bind)},
     {"_release(int handle) -> ()", TORCH_BOX(&release), false},
     {"_flush(int handle) -> ()", TORCH_BOX(&flush), false},

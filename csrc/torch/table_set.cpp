@@ -71,6 +71,7 @@ TableSet::TableSet(const Library& library, TableArguments given)
   const size_t count = arguments.weights.size();
   if (count == 0) refuse("weights is empty; pass a list of one or more tables");
   require_one_each("padding_idx", arguments.padding_idx.size(), count);
+  require_one_each("first_ids", arguments.first_ids.size(), count);
   require_one_each("row_keys", arguments.row_keys.size(), count);
   if (arguments.state && arguments.state->size() != count * library.state_count) {
     std::string names;
@@ -98,8 +99,9 @@ TableSet::TableSet(const Library& library, TableArguments given)
           memory_of((*arguments.state)[t * library.state_count + s], spec.dtype,
                     spec.per_row ? Shape{rows} : Shape{rows, dim}, device, spec.name, name);
     }
+    if (!arguments.first_ids.empty()) table.ids.first = arguments.first_ids[t];
     if (!arguments.row_keys.empty()) {
-      table.row_keys = static_cast<const int64_t*>(
+      table.ids.keys = static_cast<const int64_t*>(
           memory_of(arguments.row_keys[t], Dtype::kInt64, {rows}, device, "row_keys", name));
     }
     const int64_t padding = arguments.padding_idx.empty() ? -1 : arguments.padding_idx[t];
@@ -127,6 +129,7 @@ bool TableSet::is_current() const {
   for (size_t t = 0; t < tables.size(); ++t) {
     const Tensor& weight = arguments.weights[t];
     if (weight.data_ptr() != tables[t].weight) return false;
+    if (tables[t].ids.keys && arguments.row_keys[t].data_ptr() != tables[t].ids.keys) return false;
     for (int s = 0; arguments.state && s < library.state_count; ++s) {
       const Tensor& state = (*arguments.state)[t * library.state_count + s];
       if (state.data_ptr() != tables[t].state[s]) return false;

@@ -1,7 +1,7 @@
 """Lookups and updates in float64, on the same storage that generated code uses."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 import torch
@@ -102,10 +102,14 @@ class ReferenceEngine:
         return {name: _read(tensor, ids) for name, tensor in self.tensors(table).items()}
 
     def round_rows(
-        self, table: int, ids: torch.Tensor, step: int, rows: dict[str, torch.Tensor]
+        self, table: int, ids: torch.Tensor, step: int, rows: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """`rows` in the dtypes of `tensors(table)`, as update number `step` would store them."""
         seed, table_name = int(self.storage.seed), str(self.storage.tables[table].name)
+        if self.storage.row_keys:
+            ids = self.storage.row_keys[table].cpu()[ids]
+        elif self.storage.first_ids:
+            ids = ids + self.storage.first_ids[table]
         rounded = {}
         for stream, (name, tensor) in enumerate(self.tensors(table).items()):
             bits = None

@@ -1,6 +1,6 @@
 """The contract between a module and whatever computes for it: generated code or the reference."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import attrs
@@ -34,6 +34,22 @@ class Storage:
     seed: torch.Tensor
     skipped: torch.Tensor
     """How many ids lookups have left out under `on_bad_index="skip"`."""
+    row_keys: Sequence[torch.Tensor] = ()
+    """If rows are slots: each table's int64 id for each row, which rounding noise follows."""
+    first_ids: Sequence[int] = ()
+    """If tables are shards: the id of each one's first row, for the same purpose."""
+
+    def map(self, fn: Callable[[torch.Tensor], torch.Tensor], weights: bool = True) -> "Storage":
+        """The same tables, with `fn` of each tensor."""
+        return Storage(
+            self.tables,
+            self.feature_table_map,
+            [fn(weight) for weight in self.weights] if weights else self.weights,
+            [{name: fn(tensor) for name, tensor in state.items()} for state in self.states],
+            *map(fn, (self.step, self.seed, self.skipped)),
+            [fn(keys) for keys in self.row_keys],
+            self.first_ids,
+        )
 
 
 class Engine(Protocol):

@@ -1,0 +1,79 @@
+"""Checks what callers pass to a module. The kernels check ids and offsets."""
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import attrs
+import torch
+
+from tbegen.errors import SpecError
+from tbegen.spec import Signature, Table
+from tbegen.spec.engine import Batch
+from tbegen.spec.table import table_names
+from tbegen.spec.validation import whole_number
+
+
+def named_tables(tables: Iterable[Table]) -> tuple[Table, ...]:
+    given = list(tables) if isinstance(tables, Iterable) else []
+    if not given or not all(isinstance(table, Table) for table in given):
+        raise SpecError(f"tables is {tables!r:.200}; pass a list of one or more tbegen.Table")
+    names = table_names(table.name for table in given)
+    return tuple(attrs.evolve(t, name=name) for t, name in zip(given, names, strict=True))
+
+
+def feature_tables(feature_table_map: Iterable[int] | None, tables: int) -> tuple[int, ...]:
+    if feature_table_map is None:
+        return tuple(range(tables))
+    name = "a member of feature_table_map"
+    features = tuple(whole_number(name, table, 0, tables - 1) for table in feature_table_map)
+    if not features:
+        raise SpecError("feature_table_map is empty; give each feature's table, or pass None")
+    return features
+
+
+def require_trainable(signature: Signature) -> None:
+    if signature.pooling == "none" and len(signature.dims) > 1:
+        raise SpecError(
+            f"pooling 'none' needs one width, but the tables have {list(signature.dims)}; use a "
+            "module for each width"
+        )
+    if signature.optimizer is None and signature.dtype is torch.float16:
+        raise SpecError(
+            "optimizer=None cannot have float16 tables, because torch cannot accumulate sparse "
+            "float16 gradients; use torch.bfloat16"
+        )
+
+
+def make_batch(
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    per_sample_weights: torch.Tensor | None,
+    sizes: Sequence[Sequence[int]] | None,
+    features: int,
+    device: torch.device,
+) -> Batch:
+    _require_tensor("indices", indices, device)
+    _require_tensor("offsets", offsets, device)
+    if per_sample_weights is not None:
+        _require_tensor("per_sample_weights", per_sample_weights, device)
+        if per_sample_weights.is_floating_point():
+            per_sample_weights = per_sample_weights.float()
+    if sizes is None:
+        return Batch(indices, offsets, per_sample_weights, ())
+    ranks = [len(row) if hasattr(row, "__len__") else 0 for row in sizes]
+    if len(ranks) != features or min(ranks) != max(ranks) or not ranks[0]:
+        raise ValueError(
+            f"batch_size_per_feature_per_rank must hold a list for each of the {features} "
+            "features, each with one size for every rank"
+        )
+    flat = [size for row in sizes for size in row]
+    if not torch.compiler.is_compiling():  # where sizes may be symbols
+        flat = list(map(operator.index, flat))
+    return Batch(indices, offsets, per_sample_weights, flat)
+
+
+def _require_tensor(name: str, value: object, device: torch.device) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a 1-d tensor")
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device} and the tables on {device}; move it there")

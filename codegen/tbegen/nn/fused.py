@@ -1,0 +1,110 @@
+"""The lookup whose backward updates the tables."""
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from tbegen.nn.engines import LazyEngine
+from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.nn.stepping import Lookups, Stepper
+from tbegen.spec.engine import Batch
+
+
+class _Updater:
+    def __init__(self, engine: LazyEngine, optimizer: FusedOptimizer, frozen: set[int]) -> None:
+        self.engine = engine
+        self.optimizer = optimizer
+        self.frozen = frozen
+        self.count = 0
+        self.is_stale = False
+
+    def __call__(self, lookups: Lookups) -> None:
+        if self.is_stale:
+            raise RuntimeError(
+                "the module was moved, cast or given new tensors between a lookup and its "
+                "backward; run the lookup again"
+            )
+        self.engine.get().update(lookups, self.optimizer._values_for_update(), self.frozen)
+        self.count += 1
+
+
+class FusedLookup:
+    """Refers to no module, so that a module's tables are freed as soon as it is."""
+
+    def __init__(self, engine: LazyEngine, optimizer: FusedOptimizer, frozen: set[int]) -> None:
+        self.engine = engine
+        self.updater = _Updater(engine, optimizer, frozen)
+        self.stepper = Stepper(self.updater, engine.device)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        output: torch.Tensor = _Function.apply(
+            self.stepper.anchor, batch.per_sample_weights, self, batch
+        )
+        return output
+
+    def lookup_for_training(self, batch: Batch) -> torch.Tensor:
+        self._refuse_replication()
+        self.stepper.note_lookup()
+        return self.engine.get().lookup(batch)
+
+    def _refuse_replication(self) -> None:
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper is None or len(self.updater.frozen) == len(self.engine.storage.tables):
+            return
+        if wrapper.process_group.size() > 1:
+            raise RuntimeError(
+                "a fused TableBatchedEmbedding is inside DistributedDataParallel, where each rank "
+                "would train its own copy and the copies would drift apart; use the sharded "
+                "module, tbegen.distributed.ShardedEmbedding, or optimizer=None with "
+                "tbegen.SparseOptimizer"
+            )
+
+
+def save_batch(ctx: Any, batch: Batch) -> None:
+    """Through autograd, which then raises if the caller changes a tensor before backward."""
+    ctx.save_for_backward(
+        *(t.clone() if t is not None and t.is_inference() else t for t in batch[:3])
+    )
+    ctx.batch_sizes = batch.batch_sizes
+
+
+def saved_batch(ctx: Any) -> Batch:
+    indices, offsets, per_sample_weights = ctx.saved_tensors
+    return Batch(indices, offsets, per_sample_weights, ctx.batch_sizes)
+
+
+def sample_weight_gradient(
+    engine: LazyEngine, batch: Batch, grad: torch.Tensor, tables_changed: bool
+) -> torch.Tensor:
+    if tables_changed:
+        raise RuntimeError(
+            "the gradient of per_sample_weights needs the rows that the lookup read, but the "
+            "tables have been updated since; add the losses up and call backward() once"
+        )
+    if torch.is_grad_enabled():
+        raise RuntimeError("per_sample_weights has no second derivative; leave create_graph off")
+    return engine.get().sample_weight_gradient(batch, grad)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: torch.Tensor,
+        weights: torch.Tensor | None,
+        fused: FusedLookup,
+        batch: Batch,
+    ) -> torch.Tensor:
+        output = fused.lookup_for_training(batch)
+        save_batch(ctx, batch)
+        ctx.fused, ctx.updates = fused, fused.updater.count
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        fused, batch, weights_grad = ctx.fused, saved_batch(ctx), None
+        if ctx.needs_input_grad[1]:
+            changed = ctx.updates != fused.updater.count
+            weights_grad = sample_weight_gradient(fused.engine, batch, grad, changed)
+        return fused.stepper.stash(batch, grad), weights_grad, None, None

@@ -1,0 +1,78 @@
+"""Allocates tables and their state."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from tbegen.spec import Optimizer, Table
+from tbegen.spec.state import State
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Uninitialised memory; on the CPU, on huge pages if the system offers them."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    advise_huge_pages(tensor)
+    return tensor
+
+
+def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """With small pages, nearly every lookup in a large table also misses the TLB."""
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        begin = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (tensor.data_ptr() + tensor.nbytes - begin) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(begin), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+        )
+
+
+def converted(
+    tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor:
+    """`tensor` as `dtype`, wherever `nn.Module._apply`'s `fn` would put it."""
+    probe = fn(tensor.new_empty(0))
+    if probe.device == tensor.device and probe.dtype == tensor.dtype == dtype:
+        return fn(tensor)  # neither a move nor a cast, but perhaps share_memory()
+    if probe.device == tensor.device and dtype == tensor.dtype:
+        return tensor
+    if tensor.is_meta:
+        fn(tensor)  # to() raises, as it does for parameters; to_empty() does not
+        return allocate(tensor.shape, dtype, probe.device)
+    return allocate(tensor.shape, dtype, probe.device).copy_(tensor)
+
+
+def adopted(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` itself if kernels can use it where it is, and otherwise a copy."""
+    if tensor.device == device and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return allocate(tensor.shape, tensor.dtype, device).copy_(tensor)
+
+
+def initialise_weight(weight: torch.Tensor, table: Table) -> torch.Tensor:
+    bound = max(table.rows, 1) ** -0.5
+    weight.uniform_(-bound, bound)
+    if table.padding_idx is not None:
+        weight[table.padding_idx] = 0
+    return weight
+
+
+def new_state(
+    states: Mapping[str, State], optimizer: Optimizer | None, table: Table, device: torch.device
+) -> dict[str, torch.Tensor]:
+    return {
+        name: allocate(state.shape(table.rows, table.dim), state.dtype, device).fill_(
+            state.initial_value(optimizer)
+        )
+        for name, state in states.items()
+    }
+
+
+def new_counter(value: int, device: torch.device) -> torch.Tensor:
+    return torch.full((), value, dtype=torch.int64, device=device)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))

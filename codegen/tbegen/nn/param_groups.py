@@ -1,0 +1,123 @@
+"""A tbegen optimizer's float fields as the param group that torch's schedulers expect."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from tbegen.errors import SpecError
+from tbegen.spec import Optimizer
+from tbegen.spec.optimizer import check_optimizer, declaration, hyperparameters, options
+
+Value = float | torch.Tensor
+
+
+class GroupReader:
+    """Reads a group into the values that the kernels compiled for `optimizer` take."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        fields = attrs.fields_dict(type(optimizer)) if attrs.has(type(optimizer)) else {}
+        self._names = declaration(type(optimizer)).hyperparameters
+        # The others are derived from these.
+        self._aliases = {name: fields[name].alias for name in self._names if fields[name].init}
+        self._has_betas = {"beta1", "beta2"} <= self._aliases.keys() and "betas" not in fields
+        self._last: tuple[list[float], Sequence[Value]] | None = None
+
+    def defaults(self) -> dict[str, Any]:
+        group = {name: getattr(self.optimizer, name) for name in self._aliases}
+        if self._has_betas:
+            group["betas"] = (group.pop("beta1"), group.pop("beta2"))
+        return group
+
+    def read(self, group: Mapping[str, Any]) -> Sequence[Value]:
+        given = self._given(group)
+        plain = all(type(value) is float for value in given)
+        if plain and self._last and self._last[0] == given:
+            return self._last[1]
+        changed = self.changed(group)
+        old, new = options(self.optimizer), options(changed)
+        if flipped := [name for name in old if old[name] != new[name]]:
+            raise SpecError(
+                f"the new hyperparameters turn {type(changed).__name__}.{flipped[0]} from "
+                f"{old[flipped[0]]!r} to {new[flipped[0]]!r}, which is fixed when the kernels are "
+                "compiled; construct the optimizer with the term on, and keep its value above zero"
+            )
+        values: dict[str, Value] = dict(hyperparameters(changed))
+        values.update((n, v) for n, v in zip(self._aliases, given, strict=True) if self._stays(v))
+        if plain:
+            self._last = (given, list(values.values()))
+        return list(values.values())
+
+    def changed(self, group: Mapping[str, Any]) -> Optimizer:
+        """The optimizer with the group's values, validated, and its derived fields made again."""
+        changes = {}
+        for (name, alias), value in zip(self._aliases.items(), self._given(group), strict=True):
+            is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
+            if not is_tensor and not isinstance(value, numbers.Real):
+                raise SpecError(f"{name} is {value!r}; use a number or a 0-d tensor")
+            if not (self._stays(value) and not value.is_cpu):  # reading it would synchronise
+                changes[alias] = float(value)
+        changed: Any = attrs.evolve(self.optimizer, **changes) if changes else self.optimizer  # type: ignore[misc]
+        check_optimizer(changed)
+        return changed  # type: ignore[no-any-return]
+
+    def _stays(self, value: Any) -> bool:
+        """Whether a value goes to the engine as a tensor. Derived floats need it as a number."""
+        is_float_tensor = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return is_float_tensor and len(self._aliases) == len(self._names)
+
+    def _given(self, group: Mapping[str, Any]) -> list[Any]:
+        if self._has_betas:
+            if "beta1" in group or "beta2" in group:
+                raise SpecError("a param group holds beta1 or beta2; set betas=(beta1, beta2)")
+            beta1, beta2 = group["betas"]
+            group = {**group, "beta1": beta1, "beta2": beta2}
+        return [group[name] for name in self._aliases]
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """The hyperparameters of an update that runs inside backward, for schedulers to change."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._reader = GroupReader(optimizer)
+        # torch refuses a group without parameters.
+        super().__init__([torch.empty(0, device="cpu")], self._reader.defaults())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_reader": self._reader}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Changes nothing: backward has made the update already."""
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise SpecError(
+                "a fused optimizer has one param group; for several, use optimizer=None and "
+                "tbegen.SparseOptimizer, or one module for each"
+            )
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            require_hyperparameters(self._reader, group)
+            self._reader.read(group)
+        super().load_state_dict(state_dict)
+
+    def _values_for_update(self) -> Sequence[Value]:
+        self._opt_called = True  # or schedulers warn that step() was never called
+        return self._reader.read(self.param_groups[0])
+
+
+def require_hyperparameters(reader: GroupReader, group: Mapping[str, Any]) -> None:
+    if missing := [name for name in reader.defaults() if name not in group]:
+        raise SpecError(
+            f"the saved param group lacks {missing}; load a state_dict that was saved with "
+            f"{type(reader.optimizer).__name__}"
+        )

@@ -1,0 +1,101 @@
+"""Turns the gradients that one `backward()` brings to a module into one optimizer step.
+
+A backward formula changes no table; it only stashes its gradient. Every lookup takes the `anchor`
+as an input, so the anchor's hook fires exactly when the tables would have received a gradient, had
+they been parameters. The step then runs when that backward has succeeded.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tbegen.spec.engine import Batch
+
+Lookups = Sequence[tuple[Batch, torch.Tensor]]
+
+_backward_id: Callable[[], int] = torch._C._current_graph_task_id
+_NO_BACKWARD = -1
+
+
+class _PendingStep:
+    """Only the running backward holds this, so a failed one takes its stashes with it."""
+
+    def __init__(self, apply: Callable[[Lookups], None]) -> None:
+        self.apply = apply
+        self.lookups: list[tuple[Batch, torch.Tensor]] = []
+        self.grad_versions: list[int] = []
+        self.reached_anchor = False
+        self.recomputing_thread: int | None = None
+
+    def __call__(self) -> None:
+        lookups, self.lookups, self.recomputing_thread = self.lookups, [], None
+        if not (self.reached_anchor and lookups):
+            return
+        if self.grad_versions != [grad._version for _, grad in lookups]:
+            raise RuntimeError(
+                "an embedding's gradient was changed in place before the update could read it; "
+                "have hooks return a new tensor instead"
+            )
+        if lookups[0][1].is_cuda:
+            _hand_to_current_stream(lookups)
+        self.apply(lookups)
+
+
+class Stepper:
+    def __init__(self, apply: Callable[[Lookups], None], device: torch.device) -> None:
+        self._apply = apply
+        self._pending: weakref.WeakValueDictionary[int, _PendingStep] = (
+            weakref.WeakValueDictionary()
+        )
+        pending = self._pending  # the hook must not hold `self`, or tables would wait for the GC
+
+        def on_gradient(anchor: torch.Tensor) -> None:
+            anchor.grad = None
+            if step := pending.get(_backward_id()):
+                step.reached_anchor = True
+
+        # On the tables' device, so that autograd orders the streams as it does for a parameter.
+        with torch.inference_mode(False):
+            self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        self.anchor.register_post_accumulate_grad_hook(on_gradient)
+
+    def note_lookup(self) -> None:
+        """A lookup that runs inside a backward is a checkpoint's recomputation."""
+        if _backward_id() != _NO_BACKWARD:
+            self._current_step().recomputing_thread = threading.get_ident()
+
+    def stash(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
+        """Call from a backward formula. Returns the anchor's gradient."""
+        step = self._current_step()
+        if len(self._pending) > 1:
+            self._refuse_nested_backward(step)
+        step.lookups.append((batch, grad))
+        step.grad_versions.append(grad._version)
+        return torch.empty_like(self.anchor)
+
+    def _current_step(self) -> _PendingStep:
+        step = self._pending.get(_backward_id())
+        if step is None:
+            step = self._pending[_backward_id()] = _PendingStep(self._apply)
+            torch.autograd.Variable._execution_engine.queue_callback(step)
+        return step
+
+    def _refuse_nested_backward(self, current: _PendingStep) -> None:
+        for other in list(self._pending.values()):
+            if other is not current and other.recomputing_thread == threading.get_ident():
+                other.recomputing_thread = None
+                raise RuntimeError(
+                    "reentrant checkpointing runs a backward inside a backward, which would make "
+                    "several optimizer steps; pass use_reentrant=False to checkpoint"
+                )
+
+
+def _hand_to_current_stream(lookups: Lookups) -> None:
+    """The update runs on the stream that called backward, which the lookup may not have used."""
+    stream = torch.cuda.current_stream(lookups[0][1].device)
+    for batch, grad in lookups:
+        for tensor in (grad, *batch[:3]):
+            if isinstance(tensor, torch.Tensor):
+                tensor.record_stream(stream)

@@ -1,0 +1,185 @@
+"""The ops that stand for a lookup under torch.compile and torch.export."""
+
+import functools
+import itertools
+import json
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from tbegen import compiler
+from tbegen.errors import SpecError
+from tbegen.nn.engines import target_for
+from tbegen.nn.fused import FusedLookup
+from tbegen.spec import Signature
+from tbegen.spec.engine import Batch, Storage
+from tbegen.spec.validation import DTYPES, dtype_name
+from tbegen.toolchain import Library, library_for
+from tbegen.toolchain.fakes import output_shape
+
+LAYOUT_VERSION = 1
+
+_lookups: weakref.WeakValueDictionary[int, FusedLookup] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+_serials = itertools.count()
+
+
+def handle_for(fused: FusedLookup) -> Tensor:
+    """A tensor, so that one compiled graph serves every module of the same shape."""
+    handle = next(_handles)
+    _lookups[handle] = fused
+    return torch.tensor(handle, device="cpu")
+
+
+def layout_of(signature: Signature, storage: Storage, backend: str) -> str:
+    """All that a lookup needs beside its tensors. Exported programs store this text."""
+    tables = [storage.tables[table] for table in storage.feature_table_map]
+    layout = {
+        "version": LAYOUT_VERSION,
+        "pooling": signature.pooling,
+        "output_dtype": dtype_name(signature.output_dtype),
+        "on_bad_index": signature.on_bad_index,
+        "emulated": backend == "cuda-emulator",
+        "feature_dims": [table.dim for table in tables],
+        "feature_table_map": list(storage.feature_table_map),
+        "padding_idx": [-1 if t.padding_idx is None else t.padding_idx for t in storage.tables],
+    }
+    return json.dumps(layout)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(layout: str) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(layout)
+    if fields["version"] > LAYOUT_VERSION:
+        raise SpecError("this program was exported by a newer tbegen; upgrade to run it")
+    return fields
+
+
+def _fake_output(indices: Tensor, offsets: Tensor, sizes: Sequence[int], layout: str) -> Tensor:
+    fields = _parsed(layout)
+    shape = output_shape(
+        fields["pooling"], fields["feature_dims"], indices.shape[0], offsets.shape[0], sizes
+    )
+    return indices.new_empty(shape, dtype=DTYPES[fields["output_dtype"]])
+
+
+@functools.lru_cache(maxsize=256)
+def _library(
+    layout: str, dims: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Library:
+    fields = _parsed(layout)
+    target = target_for("cuda-emulator" if fields["emulated"] else "auto", device)
+    signature = Signature(None, fields["pooling"], dims=dims, dtype=dtype, targets=[target])
+    signature = attrs.evolve(
+        signature, output_dtype=DTYPES[fields["output_dtype"]], on_bad_index=fields["on_bad_index"]
+    )
+    return library_for(compiler.plan(signature))
+
+
+@torch.library.custom_op("tbegen::lookup", mutates_args=())
+def lookup(
+    weights: Sequence[Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    batch_sizes: Sequence[int],
+    layout: str,
+) -> Tensor:
+    """Refers to no module, so a saved program runs wherever tbegen is imported."""
+    dims = tuple(weight.shape[1] for weight in weights)
+    fields = _parsed(layout)
+    output: Tensor = _library(layout, dims, weights[0].dtype, weights[0].device).ops.forward(
+        weights,
+        indices,
+        offsets,
+        per_sample_weights,
+        feature_table_map=fields["feature_table_map"],
+        padding_idx=fields["padding_idx"],
+        batch_sizes=batch_sizes,
+    )
+    return output
+
+
+@torch.library.custom_op("tbegen::fused_lookup", mutates_args=())
+def fused_lookup(
+    anchor: Tensor | None,
+    handle: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    batch_sizes: Sequence[int],
+    layout: str,
+) -> Tensor:
+    """`anchor` is None when gradients are off."""
+    fused = _lookups[int(handle)]
+    batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
+    return fused.engine.get().lookup(batch) if anchor is None else fused.lookup_for_training(batch)
+
+
+@torch.library.custom_op("tbegen::stash", mutates_args=())
+def stash(
+    handle: Tensor,
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    batch_sizes: Sequence[int],
+    serial: int,
+) -> Tensor:
+    """`serial` keeps the compiler from merging two equal stashes, and halving the gradient."""
+    # Copies, because compiled code reuses its buffers before the update runs.
+    weights = None if per_sample_weights is None else per_sample_weights.clone()
+    batch = Batch(indices.clone(), offsets.clone(), weights, batch_sizes)
+    grad = grad.clone(memory_format=torch.contiguous_format)
+    return _fused_for_backward(handle).stepper.stash(batch, grad)
+
+
+@torch.library.custom_op("tbegen::sample_weight_gradient", mutates_args=())
+def sample_weight_gradient(
+    handle: Tensor,
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor,
+    batch_sizes: Sequence[int],
+) -> Tensor:
+    batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
+    return _fused_for_backward(handle).engine.get().sample_weight_gradient(batch, grad)
+
+
+def _fused_for_backward(handle: Tensor) -> FusedLookup:
+    if (fused := _lookups.get(int(handle))) is None:
+        raise RuntimeError("the module was moved or deleted before this backward; look up again")
+    return fused
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, handle, indices, offsets, per_sample_weights, ctx.batch_sizes, _ = inputs
+    ctx.save_for_backward(handle, indices, offsets, per_sample_weights)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    handle, *tensors = ctx.saved_tensors
+    weights_grad = None
+    if ctx.needs_input_grad[4]:
+        weights_grad = sample_weight_gradient(handle, grad, *tensors, ctx.batch_sizes)
+    anchor_grad = stash(handle, grad, *tensors, ctx.batch_sizes, next(_serials))
+    # torch takes an empty list for a list of tensors, and then wants a list back.
+    return anchor_grad, None, None, None, weights_grad, None if ctx.batch_sizes else [], None
+
+
+lookup.register_fake(
+    lambda _, ids, offsets, __, sizes, layout: _fake_output(ids, offsets, sizes, layout)
+)
+fused_lookup.register_fake(
+    lambda _, __, ids, offsets, ___, sizes, layout: _fake_output(ids, offsets, sizes, layout)
+)
+fused_lookup.register_autograd(_backward, setup_context=_save)
+stash.register_fake(lambda _, grad, *__: grad.new_empty(0, dtype=torch.float32))
+sample_weight_gradient.register_fake(
+    lambda _, grad, ids, *__: grad.new_empty(ids.shape, dtype=torch.float32)
+)

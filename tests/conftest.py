@@ -1,0 +1,75 @@
+"""The back ends that tests run on, and one kernel cache for all workers."""
+
+import os
+import shutil
+import tempfile
+
+import attrs
+import pytest
+import torch
+
+from tbegen.toolchain import find_nvcc
+
+
+@attrs.frozen
+class Backend:
+    name: str
+    device: str = "cpu"
+
+    @property
+    def keywords(self):
+        """For `TableBatchedEmbedding`."""
+        by_name = self.name in ("cuda-emulator", "reference")
+        return {"device": self.device, "backend": self.name if by_name else "auto"}
+
+    @property
+    def raises_at_once(self):
+        return self.name in ("cpu", "reference")
+
+
+BACKENDS = {
+    "cpu": Backend("cpu"),
+    "cuda-emulator": Backend("cuda-emulator"),
+    "cuda": Backend("cuda", "cuda"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=list(BACKENDS),
+        help="run on this back end only; may be repeated (default: all that can run here)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "nvcc: needs NVIDIA's compiler, but no GPU")
+    # Workers inherit the variable. Set it yourself to keep kernels from one run to the next.
+    if "TBEGEN_CACHE_DIR" not in os.environ:
+        cache = os.environ["TBEGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="tbegen-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    # Idle OpenMP threads would spin on the cores that other workers need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames and not any(
+        "backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    ):
+        available = [name for name in BACKENDS if name != "cuda" or torch.cuda.is_available()]
+        metafunc.parametrize(
+            "backend", metafunc.config.getoption("backend") or available, indirect=True
+        )
+
+
+@pytest.fixture
+def backend(request):
+    return BACKENDS[request.param]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nvcc") and find_nvcc() is None:
+        stop = pytest.fail if os.environ.get("TBEGEN_TEST_NO_SKIP") else pytest.skip
+        stop("needs nvcc, which is not in CUDA_HOME, on the PATH or in NVIDIA's pip wheels")
+    torch.manual_seed(0)
