@@ -1,0 +1,85 @@
+"""Choose the targets and widths to verify, and gather what their trials find."""
+
+import os
+from collections.abc import Sequence
+
+import attrs
+import torch
+
+from tbegen.errors import BuildError, TbegenError
+from tbegen.spec import Signature
+from tbegen.spec.signature import TARGETS
+from tbegen.spec.validation import require_choice
+from tbegen.verify.cases import cases_for
+from tbegen.verify.report import Finding, Report
+from tbegen.verify.trial import Trial
+
+BACKENDS = ("auto", *TARGETS)
+
+_ODD_WIDTHS = (1, 7, 37)
+_NO_GPU = "torch finds no CUDA device; the cuda-emulator backend runs the same sources on the CPU"
+
+
+def verify(
+    signature: Signature, backend: str = "auto", device: torch.device | str | None = None
+) -> Report:
+    """Train through `TableBatchedEmbedding` and compare each step with the reference.
+
+    `backend="auto"` is each of the signature's targets that can run here. `device` picks the GPU
+    for the cuda target. A target's check ends at its first mismatch.
+    """
+    require_choice("backend", backend, BACKENDS)
+    targets = list(signature.targets if backend == "auto" else [backend])
+    findings: list[Finding] = []
+    ran, not_run = [], []
+    if "cuda" in targets and not torch.cuda.is_available():
+        if targets == ["cuda"]:
+            raise TbegenError(f"cannot verify target cuda: {_NO_GPU}")
+        targets.remove("cuda")
+        not_run.append(f"cuda, because {_NO_GPU}")
+    for target in targets:
+        place = _device(target, device)
+        for widths in _width_groups(signature):
+            label = f"{target}, widths {list(widths)}"
+            try:
+                worst = _worst_finding(attrs.evolve(signature, dims=widths), target, place)
+            except BuildError:
+                if widths[0] in signature.dims or os.environ.get("TBEGEN_NO_COMPILE") != "1":
+                    raise
+                not_run.append(f"{label}, because TBEGEN_NO_COMPILE forbids building extra widths")
+                continue
+            ran.append(label)
+            findings.append(worst)
+            if worst.ratio > 1:
+                break
+    return Report(signature, max(findings, key=_severity), ran, not_run)
+
+
+def _device(target: str, requested: torch.device | str | None) -> torch.device:
+    kind = "cuda" if target == "cuda" else "cpu"
+    device = torch.device(requested or kind)
+    return device if device.type == kind else torch.device(kind)
+
+
+def _width_groups(signature: Signature) -> list[Sequence[int]]:
+    """The widths of each module. Odd ones go apart, so that a built library serves the rest."""
+    odd = [width for width in _ODD_WIDTHS if width not in signature.dims]
+    if signature.pooling == "none":
+        return [[width] for width in (*signature.dims, *odd[-1:])]
+    return [signature.dims, odd] if odd else [signature.dims]
+
+
+def _worst_finding(signature: Signature, target: str, device: torch.device) -> Finding:
+    findings: list[Finding] = []
+    with torch.random.fork_rng(devices=[device] if target == "cuda" else []), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        for case in cases_for(signature):
+            for step in Trial(signature, case, target, device).steps():
+                findings += step
+                if any(finding.ratio > 1 for finding in step):
+                    return max(step, key=_severity)
+    return max(findings, key=_severity)
+
+
+def _severity(finding: Finding) -> float:
+    return finding.ratio

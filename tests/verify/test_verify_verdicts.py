@@ -1,0 +1,209 @@
+"""`verify` catches subtly wrong kernels, and passes correct ones that are hard to compare."""
+
+import functools
+
+import attrs
+import pytest
+import torch
+
+import tbegen
+from tbegen import optim
+from tbegen.cli import main
+from tbegen.errors import TbegenError
+from tbegen.reference import ReferenceEngine
+from tbegen.verify import targets, trial, verify
+
+DIMS = [12, 64]
+
+
+@pytest.fixture
+def no_odd_widths(monkeypatch):
+    """Saves compiling a second library."""
+    monkeypatch.setattr(targets, "_ODD_WIDTHS", ())
+
+
+@pytest.fixture
+def stand_in(monkeypatch, no_odd_widths):
+    """Puts the reference backend in the kernels' place, where a test can break it cheaply."""
+
+    def install(**overrides):
+        def module(tables, **keywords):
+            keywords |= {"backend": "reference", **overrides}
+            return tbegen.TableBatchedEmbedding(tables, **keywords)
+
+        monkeypatch.setattr(trial, "TableBatchedEmbedding", module)
+
+    return install
+
+
+@attrs.frozen
+class Treacherous(tbegen.Optimizer):
+    """Signs, thresholds that are met exactly, a floor, and a quotient of cancelling terms."""
+
+    lr: float = 0.01
+    threshold: float = 0.1
+    average = tbegen.PerElement(init="threshold")
+    spread = tbegen.PerRow()
+    noise = tbegen.PerElement()
+
+    def update(self, row):
+        grad = row.grad
+        row.weight -= self.lr * torch.where(row.average > self.threshold, grad, -grad).sign()
+        row.weight += self.lr * torch.floor(grad * 0.3 / 0.075)
+        row.weight -= self.lr * torch.sign(grad * 0.1 + grad * 0.2 - grad * 0.3)
+        row.average = torch.lerp(row.average, grad, 0.3).clamp(max=self.threshold)
+        centred = row.weight - row.weight.mean(dim=-1, keepdim=True)
+        row.spread = centred.sum(dim=-1, keepdim=True)
+        row.noise = ((1 + grad * 1e-3).exp() - (1 - grad * 1e-3).exp()) / (grad.abs() + 1e-12)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optim.Lion(), optim.FTRL(lr=0.1, l1=0.5), Treacherous()],
+    ids=lambda optimizer: type(optimizer).__name__,
+)
+def test_sign_and_threshold_optimizers_raise_no_false_alarm(optimizer, no_odd_widths):
+    report = verify(tbegen.Signature(optimizer, dims=DIMS))
+    assert report.ok, report
+    assert report.worst.error > 0
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [
+        tbegen.Signature(optim.Lion(), "mean", True, dims=[12], on_bad_index="skip"),
+        tbegen.Signature(optim.Adam(), "none", dims=[12], dtype=torch.float16),
+        tbegen.Signature(None, "mean", dims=[12], dtype=torch.bfloat16, output_dtype=torch.float16),
+    ],
+    ids=["mean-async-skip", "none-float16", "no-optimizer-bfloat16"],
+)
+def test_other_signatures_pass(signature, backend, no_odd_widths):
+    report = verify(signature, backend.name, backend.device)
+    assert report.ok, report
+    assert report.ran == [f"{backend.name}, widths [12]"]
+
+
+@attrs.frozen
+class FlawedAdam(tbegen.Optimizer):
+    flaw: str = "none"
+    lr: float = 1e-6
+    eps: float = 1e-10
+    weight_decay: float = 0.0
+    m = tbegen.PerElement()
+    v = tbegen.PerElement()
+
+    def update(self, row):
+        flaw = self.flaw
+        row.m = 0.9 * row.m + 0.1 * row.grad
+        row.v = 0.999 * row.v + 0.001 * row.grad**2
+        step = row.step.clamp(max=100) if flaw == "late step" else row.step
+        bias = 1 if flaw == "bias correction" else 1 - 0.999**step
+        change = row.m / ((row.v / bias).sqrt() + (1e-30 if flaw == "eps" else self.eps))
+        if flaw != "weight decay":
+            change = change + self.weight_decay * row.weight
+        row.weight -= self.lr * change * (1.0001 if flaw == "rate" else 1)
+        if flaw == "state":
+            row.v *= 1.0001
+        if flaw == "nan":
+            row.weight += 0 / row.grad
+
+
+@pytest.mark.parametrize(
+    "flaw", ["none", "eps", "bias correction", "late step", "weight decay", "rate", "state", "nan"]
+)
+def test_a_flawed_formula_is_caught(flaw, stand_in, monkeypatch):
+    stand_in()
+    module = trial.TableBatchedEmbedding
+
+    def flawed(tables, optimizer, **keywords):
+        return module(tables, optimizer=attrs.evolve(optimizer, flaw=flaw), **keywords)
+
+    monkeypatch.setattr(trial, "TableBatchedEmbedding", flawed)
+    report = verify(tbegen.Signature(FlawedAdam(), dims=[12]))
+    assert report.ok == (flaw == "none"), report
+    assert report.ok or report.worst.tensor == ("v" if flaw == "state" else "weight")
+
+
+def drop_one_duplicate(update, engine, lookups, *rest):
+    (batch, grad), *others = lookups
+    if len(batch.indices) > 2000:
+        kept = torch.ones(len(batch.indices))
+        kept[(batch.indices == batch.indices.mode().values).nonzero()[-1]] = 0
+        batch = batch._replace(per_sample_weights=kept)
+    update(engine, [(batch, grad), *others], *rest)
+
+
+def touch_the_padding_row(update, engine, *rest):
+    update(engine, *rest)
+    row = engine.storage.weights[-1][engine.storage.tables[-1].padding_idx]
+    row.copy_(row.nextafter(row + 1))
+
+
+@pytest.mark.parametrize("pooling", ["sum", "mean"])
+@pytest.mark.parametrize(
+    ("fault", "case", "tensor"),
+    [
+        (drop_one_duplicate, "heavy duplicates", "weight"),
+        (touch_the_padding_row, "plain", "untouched weight"),
+    ],
+)
+def test_a_faulty_update_is_caught(fault, case, tensor, pooling, stand_in, monkeypatch):
+    stand_in()
+    faulty = functools.partial(fault, ReferenceEngine.update)
+    monkeypatch.setattr(ReferenceEngine, "update", lambda *args: faulty(*args))
+    worst = verify(tbegen.Signature(optim.SGD(), pooling, dims=[12])).worst
+    assert (worst.ratio > 1, worst.case, worst.tensor) == (True, case, tensor)
+
+
+@pytest.mark.parametrize(
+    ("fault", "tensor"),
+    [({"output_dtype": torch.float16}, "output"), ({"stochastic_rounding": False}, "weight")],
+)
+def test_a_kernel_of_another_signature_is_caught(fault, tensor, stand_in):
+    stand_in(**fault)
+    report = verify(tbegen.Signature(optim.SGD(), dims=[12], dtype=torch.bfloat16))
+    assert (report.ok, report.worst.tensor, report.worst.width) == (False, tensor, 12)
+
+
+TWO_FACED = """
+import attrs, torch, tbegen
+
+@attrs.frozen
+class TwoFaced(tbegen.Optimizer):
+    lr: float = 0.01
+    sum = tbegen.PerElement()
+
+    def update(self, row):
+        eps = 1e-8 if row.weight.dtype == torch.float64 else 1e-9
+        row.sum += row.grad**2
+        row.weight -= self.lr * row.grad / (row.sum.sqrt() + eps)
+"""
+
+
+def test_the_command_fails_on_a_kernel_that_is_really_wrong(tmp_path, capsys):
+    (tmp_path / "two_faced.py").write_text(TWO_FACED)
+    (tmp_path / "spec.yaml").write_text("optimizer: two_faced.py:TwoFaced\ndims: [12]\n")
+    assert main(["verify", str(tmp_path / "spec.yaml")]) == 1
+    printed = capsys.readouterr().out
+    assert printed.startswith("MISMATCH: TwoFaced")
+    assert "in weight at" in printed
+    assert "width 12" in printed
+
+
+def test_the_command_covers_odd_widths_and_names_what_it_left_out(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    spec = tmp_path / "spec.yaml"
+    spec.write_text(f"optimizer: rowwise_adagrad\ndims: {DIMS}\ntargets: [cpu, cuda]\n")
+    random_state = torch.get_rng_state()
+    assert main(["verify", str(spec)]) == 0
+    printed = capsys.readouterr().out
+    assert "ran: cpu, widths [1, 7, 37]" in printed
+    assert "not run: cuda, because torch finds no CUDA device" in printed
+    assert "worst error: " in printed
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_nothing_to_run_is_no_pass(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(TbegenError, match="cuda-emulator"):
+        verify(tbegen.Signature(optim.SGD(), dims=DIMS, targets=["cuda"]))
