@@ -1,0 +1,14 @@
+"""The harness behind `tbegen bench` and `tbegen qualify`.
+
+A benchmark is a module of this package that is named in `BENCHMARKS`, and holds:
+
+- `Config`, an attrs class whose fields are groups of options (see `options`);
+- `run(config, recorder)`, which gives its measurements and notes to a `results.Recorder`.
+
+Flags, YAML, the terminal table, JSON, charts and comparisons follow from those two.
+"""
+
+BENCHMARKS = {
+    "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
+    "memory": "measure the extra memory of building tables and of training steps",
+}

@@ -1,0 +1,175 @@
+"""tbegen and its peers behind one interface."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from tbegen import optim
+from tbegen.benchmark.batches import Ids
+from tbegen.nn import SparseOptimizer, TableBatchedEmbedding
+from tbegen.spec import Optimizer, Table
+
+_FBGEMM_OPTIMIZERS = {
+    optim.SGD: "EXACT_SGD",
+    optim.Adagrad: "EXACT_ADAGRAD",
+    optim.RowwiseAdagrad: "EXACT_ROWWISE_ADAGRAD",
+    optim.Adam: "ADAM",
+}
+_TORCH_OPTIMIZERS: dict[type, Callable[..., torch.optim.Optimizer]] = {
+    optim.SGD: torch.optim.SGD,
+    optim.Adagrad: torch.optim.Adagrad,
+    optim.Adam: torch.optim.SparseAdam,
+}
+
+
+class Unavailable(Exception):
+    """This contender cannot run this case, for the reason given."""
+
+
+@attrs.frozen
+class Setup:
+    tables: Sequence[Table]
+    optimizer: Optimizer
+    pooling: str
+    dtype: torch.dtype
+    device: torch.device
+    backend: str
+
+
+@attrs.frozen
+class Contender:
+    weights: Sequence[torch.Tensor]
+    forward: Callable[..., torch.Tensor]
+    arguments: Callable[[Ids], Sequence[Any]] = tuple
+    """What `forward` takes for a batch; made before the clock starts."""
+    optimizer: torch.optim.Optimizer | None = None
+    """None if backward updates the tables."""
+    substitute: str = ""
+    """The optimizer that it runs, if that is not the one asked for."""
+
+
+def fused(setup: Setup) -> Contender:
+    module = _module(setup, setup.optimizer)
+    return Contender(module.weights(), module)
+
+
+def unfused(setup: Setup) -> Contender:
+    if setup.dtype is torch.float16:
+        raise Unavailable("torch cannot accumulate sparse float16 gradients")
+    module = _module(setup, None)
+    optimizer = SparseOptimizer(module.parameters(), setup.optimizer, backend=setup.backend)
+    return Contender(module.weights(), module, optimizer=optimizer)
+
+
+def stock_torch(setup: Setup) -> Contender:
+    bags = _Bags(setup)
+    settings = _plain_settings(setup.optimizer)
+    make = _TORCH_OPTIMIZERS.get(type(setup.optimizer))
+    if make is None or settings is None:
+        return bags.contender(torch.optim.SGD(bags.parameters(), lr=0.01), substitute="SGD")
+    return bags.contender(make(bags.parameters(), **settings))
+
+
+def torch_with_sparse_optimizer(setup: Setup) -> Contender:
+    bags = _Bags(setup)
+    optimizer = SparseOptimizer(bags.parameters(), setup.optimizer, backend=setup.backend)
+    return bags.contender(optimizer)
+
+
+def fbgemm(setup: Setup) -> Contender:
+    ops = _import_fbgemm()
+    on_gpu = setup.device.type == "cuda"
+    place = (ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
+    if on_gpu:
+        place = (ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA)
+    if setup.dtype is torch.bfloat16:
+        raise Unavailable("it has no bfloat16 tables")
+    if any(table.dim % 4 for table in setup.tables):
+        raise Unavailable("it needs widths that divide by 4")
+    try:
+        module = ops.SplitTableBatchedEmbeddingBagsCodegen(
+            [(table.rows, table.dim, *place) for table in setup.tables],
+            pooling_mode=ops.PoolingMode[setup.pooling.upper()],
+            weights_precision=ops.SparseType.from_dtype(setup.dtype),
+            device=torch.empty(0, device=setup.device).device,
+            **fbgemm_optimizer(setup.optimizer, on_gpu),
+        )
+    except (AssertionError, AttributeError, NotImplementedError) as error:  # as a CPU wheel does
+        raise Unavailable(f"it refuses this case ({str(error).strip()[:200]})") from None
+    return Contender(module.split_embedding_weights(), module)
+
+
+def fbgemm_optimizer(optimizer: Optimizer, on_gpu: bool) -> dict[str, Any]:
+    """The keywords with which FBGEMM trains as `optimizer` does."""
+    name, settings = _FBGEMM_OPTIMIZERS.get(type(optimizer)), _plain_settings(optimizer)
+    if name is None or settings is None or (name == "ADAM" and not on_gpu):
+        raise Unavailable(f"it has no {type(optimizer).__name__} like this one on this device")
+    keywords = {"optimizer": _import_fbgemm().OptimType[name], "learning_rate": settings.pop("lr")}
+    return keywords | settings
+
+
+CONTENDERS: dict[str, Callable[[Setup], Contender]] = {
+    "tbegen": fused,
+    "fbgemm": fbgemm,
+    "torch": stock_torch,
+    "unfused": unfused,
+    "sparse_optimizer": torch_with_sparse_optimizer,
+}
+
+
+def _module(setup: Setup, optimizer: Optimizer | None) -> TableBatchedEmbedding:
+    return TableBatchedEmbedding(
+        setup.tables,
+        optimizer,
+        pooling=setup.pooling,
+        dtype=setup.dtype,
+        device=setup.device,
+        backend=setup.backend,
+    )
+
+
+def _import_fbgemm() -> Any:
+    try:
+        return importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    except ModuleNotFoundError as error:
+        raise Unavailable(f"{error.name} is not installed") from None
+    except Exception as error:  # a wheel for another torch fails in many ways
+        raise Unavailable(f"fbgemm_gpu does not load ({str(error)[:200]})") from None
+
+
+def _plain_settings(optimizer: Any) -> dict[str, Any] | None:
+    """A built-in's `lr` and `eps`, which peers also take; None if anything else was changed."""
+    if type(optimizer) not in _FBGEMM_OPTIMIZERS:
+        return None
+    settings = {key: getattr(optimizer, key) for key in ("lr", "eps") if hasattr(optimizer, key)}
+    return settings if optimizer == type(optimizer)(**settings) else None
+
+
+class _Bags(torch.nn.ModuleList):
+    """A stock module for each table, with sparse gradients."""
+
+    def __init__(self, setup: Setup) -> None:
+        if setup.dtype is not torch.float32:
+            raise Unavailable("nn.EmbeddingBag is compared in float32 only")
+        self._pools = setup.pooling != "none"
+        make: Callable[..., torch.nn.Module] = torch.nn.Embedding.from_pretrained
+        if self._pools:
+            make = functools.partial(
+                torch.nn.EmbeddingBag.from_pretrained, mode=setup.pooling, include_last_offset=True
+            )
+        weights = [torch.empty(t.rows, t.dim, device=setup.device) for t in setup.tables]
+        super().__init__(make(weight, freeze=False, sparse=True) for weight in weights)
+
+    def forward(self, *batches: Ids) -> torch.Tensor:
+        pairs = zip(self, batches, strict=True)
+        if self._pools:
+            return torch.cat([bag(*ids) for bag, ids in pairs], dim=1)
+        return torch.cat([table(ids.indices) for table, ids in pairs])
+
+    def contender(self, optimizer: torch.optim.Optimizer, substitute: str = "") -> Contender:
+        weights = [weight.detach() for weight in self.parameters()]
+        return Contender(weights, self, lambda ids: ids.by_table(len(self)), optimizer, substitute)

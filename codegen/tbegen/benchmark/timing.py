@@ -1,0 +1,68 @@
+"""Clocks, turns and the machine's copy bandwidth."""
+
+import contextlib
+import gc
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+COPY_BYTES = 2**29
+"""Well beyond the caches."""
+
+
+class Clock:
+    """Marks moments without waiting for a GPU, so that its queue stays full as in training."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+
+    def mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        if not self._on_gpu:
+            return float(end - start) * 1e3
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+
+def in_turn(contenders: Sequence[T], batches: range, per_turn: int = 1) -> Iterator[tuple[T, int]]:
+    """Each contender with each batch. They go first in rotation, since the first finds ids cold."""
+    for turn, start in enumerate(range(0, len(batches), per_turn)):
+        first = turn % len(contenders)
+        for contender in (*contenders[first:], *contenders[:first]):
+            for batch in batches[start : start + per_turn]:
+                yield contender, batch
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """A garbage collection would be charged to whichever contender it interrupts."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second by a large `copy_`."""
+    clock = Clock(device)
+    source = torch.ones(COPY_BYTES // 4, device=device)
+    target = torch.zeros_like(source)
+    marks = [clock.mark()]
+    for _ in range(9):
+        target.copy_(source)
+        marks.append(clock.mark())
+    return 2e3 * source.nbytes / statistics.median(map(clock.milliseconds, marks, marks[1:]))
