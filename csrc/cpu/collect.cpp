@@ -6,80 +6,83 @@ namespace tbegen::cpu {
 namespace {
 
 template <class Value>
-TBEGEN_INLINE void pack_row(const Value* from, float* to, int dim, float scale) {
+void pack_row(const void* source, int64_t offset, float* to, int dim, float scale, int64_t ahead) {
+  const Value* const from = static_cast<const Value*>(source) + offset;
   int column = 0;
   for (; column + kLanes <= dim; column += kLanes) {
+    prefetch_row<1>(from, ahead + column);
     store<kLanes>(to + column, load<kLanes>(from + column) * scale);
   }
   for (; column < dim; ++column) to[column] = load<1>(from + column)[0] * scale;
 }
 
-template <class Value, bool Pooled>
-int64_t collect_as(const Context& context, const CollectArgs args, Entry* const entries) {
+// Each case is a loop of its own, because with one id a bag its tests would be most of the work.
+template <class Id, bool Pooled, bool Weighted, bool Packed>
+int64_t collect_as(const Context& context, const CollectArgs& args, Entry* const entries) {
   const Batch& batch = *args.batch;
   const Segment& segment = *args.segment;
   const Span span = args.span;
-  const IdArray indices = batch.indices, offsets = batch.offsets;
+  const Id* const indices = static_cast<const Id*>(batch.indices.data);
+  const IdArray offsets = batch.offsets;
   const Table& table = context.tables[segment.table];
   const uint64_t rows = table.rows, padding = table.padding;
-  const int dim = table.dim;
-  const bool mean = context.library.pooling == Pooling::kMean;
+  const Dtype dtype = context.library.output_dtype;
+  const auto pack = dtype == Dtype::kFloat32   ? pack_row<float>
+                    : dtype == Dtype::kFloat16 ? pack_row<Float16>
+                                               : pack_row<BFloat16>;
 
   // Without pooling, every id is a bag of its own.
   const int64_t first = Pooled ? span.bag_begin : span.id_begin;
   const int64_t last = Pooled ? span.bag_end : span.id_end;
-  const int64_t stride = Pooled ? segment.value_stride : dim;
-  const Value* grad =
-      static_cast<const Value*>(batch.values) +
-      (Pooled ? segment.value_offset + (first - segment.first_bag) * stride : first * stride);
-  uint32_t count = 0, source = args.first_source;
-  bool bad_id = false;
-  for (int64_t bag = first, i = span.id_begin; bag < last; ++bag, ++source, grad += stride) {
+  Entry* next = entries;
+  uint32_t source = args.first_source;
+  for (int64_t bag = first, i = span.id_begin; bag < last; ++bag, ++source) {
     const int64_t end = Pooled ? offsets[bag + 1] : bag + 1;
     if (end < i || end > span.id_end) return kBadInput;
-    const uint32_t count_before = count;
+    [[maybe_unused]] const Entry* const bag_entries = next;
     for (; i < end; ++i) {
-      const uint64_t id = indices[i];
-      if (__builtin_expect(id >= rows || id == padding, 0)) {
-        bad_id |= id >= rows;
-      } else if (args.weighted) {
-        const uint32_t slot = args.first_weighted + count;
-        args.weighted[slot] = {source, batch.sample_weights ? batch.sample_weights[i] : 1.f};
-        entries[count++] = {uint32_t(id), slot};
-      } else {
-        entries[count++] = {uint32_t(id), source};
+      const uint64_t id = int64_t(indices[i]);
+      if (__builtin_expect(id >= rows, 0)) {
+        if (!context.library.skip_bad_ids) return kBadInput;
+      } else if (__builtin_expect(id != padding, 1)) {
+        const uint32_t slot = Weighted ? args.first_weighted + uint32_t(next - entries) : source;
+        if constexpr (Weighted) {
+          args.weighted[slot] = {source, batch.sample_weights ? batch.sample_weights[i] : 1.f};
+        }
+        *next++ = {uint32_t(id), slot};
       }
     }
-    if (args.packed && count > count_before) {
-      for (int column = 0; column < dim && bag + 8 < last; column += kCacheLine / sizeof(Value)) {
-        __builtin_prefetch(grad + 8 * stride + column);
-      }
-      const float scale = mean ? 1.f / (count - count_before) : 1.f;
-      pack_row(grad, args.packed + int64_t(source) * dim, dim, scale);
+    if constexpr (Packed) {
+      if (next == bag_entries) continue;
+      const int64_t stride = Pooled ? segment.value_stride : table.dim;
+      const int64_t offset =
+          Pooled ? segment.value_offset + (bag - segment.first_bag) * stride : bag * stride;
+      const bool mean = context.library.pooling == Pooling::kMean;
+      pack(batch.values, offset, args.packed + int64_t(source) * table.dim, table.dim,
+           mean ? 1.f / (next - bag_entries) : 1.f, 8 * stride);
     }
   }
-  if (!Pooled && !offsets_ascend(batch, span)) return kBadInput;
-  return bad_id && !context.library.skip_bad_ids ? kBadInput : count;
+  return Pooled || offsets_ascend(batch, span) ? next - entries : kBadInput;
 }
 
-template <class Value>
-int64_t collect_as(const Context& context, const CollectArgs& args, Entry* entries) {
-  return context.library.pooling == Pooling::kNone
-             ? collect_as<Value, false>(context, args, entries)
-             : collect_as<Value, true>(context, args, entries);
+// Turns the flags into template arguments, one at a time.
+template <class Id, bool... Known, class... Flags>
+auto choose(bool flag, Flags... flags) {
+  if constexpr (sizeof...(flags) == 0) {
+    return flag ? collect_as<Id, Known..., true> : collect_as<Id, Known..., false>;
+  } else {
+    return flag ? choose<Id, Known..., true>(flags...) : choose<Id, Known..., false>(flags...);
+  }
 }
 
 }  // namespace
 
 int64_t collect(const Context& context, const CollectArgs& args, Entry* entries) {
-  switch (context.library.output_dtype) {
-    case Dtype::kFloat16:
-      return collect_as<Float16>(context, args, entries);
-    case Dtype::kBFloat16:
-      return collect_as<BFloat16>(context, args, entries);
-    default:
-      return collect_as<float>(context, args, entries);
-  }
+  const bool pooled = context.library.pooling != Pooling::kNone;
+  const bool weighted = args.weighted, packed = args.packed;
+  const auto run = args.batch->indices.wide ? choose<int64_t>(pooled, weighted, packed)
+                                            : choose<int32_t>(pooled, weighted, packed);
+  return run(context, args, entries);
 }
 
 }  // namespace tbegen::cpu

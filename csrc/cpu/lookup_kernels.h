@@ -47,7 +47,7 @@ class RowReader {
  private:
   // A table this small stays in the cache by itself.
   static constexpr uint64_t kCachedBytes = 128 << 10;
-  static constexpr int kAhead = 64 / kPrefetchedLines<Dim, Weight>;
+  static constexpr int kAhead = 128 / (kPrefetchedLines<Dim, Weight> + 1);
 
   TBEGEN_INLINE void prefetch(int64_t i) const {
     prefetch_row<Dim>(weight_, uint64_t(indices_[i]) * Dim);

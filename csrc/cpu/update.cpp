@@ -12,9 +12,10 @@ namespace tbegen::cpu {
 namespace {
 
 constexpr int64_t kLeastIdsPerThread = 1024;
-constexpr int64_t kMostIdsPerBucket = 64 << 10;  // sorted within the second-level cache
+constexpr int64_t kMostIdsPerBucket = 128 << 10;  // sorted within the cache
 constexpr int64_t kLeastIdsPerPiece = 8 << 10;
-constexpr int kTasksPerThread = 4;
+constexpr int kTasksPerThread = 2;
+constexpr int64_t kCachedFloats = 64 << 10;
 
 // One table's share of the step.
 struct TableWork {
@@ -79,13 +80,14 @@ class Update {
     threads_ = int(std::clamp<int64_t>(ids_ / kLeastIdsPerThread, 1, available_threads()));
   }
 
-  // Kernels read floats at one stride. Rows that are read many times are also worth a copy,
-  // because far-apart rows compete for a few cache sets.
+  // Kernels read floats at one stride. Rows that are read many times are also worth a copy that
+  // fits the cache, because far-apart rows compete for a few of its sets.
   bool needs_packing(const TableWork& table, int dim) const {
     if (context_.library.output_dtype != Dtype::kFloat32) return true;
     if (!pooled_) return step_.batches.size() > 1;
     return context_.library.pooling == Pooling::kMean || table.uses.size() > 1 ||
-           (table.ids >= 2 * table.bags && table.uses[0].segment->value_stride != dim);
+           (table.ids >= 8 * table.bags && table.bags * dim <= kCachedFloats &&
+            table.uses[0].segment->value_stride != dim);
   }
 
   void place_gradients() {
