@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tbegen.compiler.ir import Graph, Node, Scope
+from tbegen.compiler.refusals import Refusal
 
 Value = Node | float
 Rule = Callable[..., Value]
@@ -98,8 +99,14 @@ _LOGIC: dict[str, Rule] = {
     "xor": _xor,
     "not": lambda g, x: g("equal", x, 0),
 }
-_PRIMITIVES = "mul neg abs floor fmod sqrt exp log log1p expm1 tanh minimum maximum where".split()  # noqa: SIM905
-_COPIES = "alias detach clone _to_copy lift_fresh expand view _unsafe_view unsqueeze".split()  # noqa: SIM905
+_PRIMITIVES = (
+    *("mul", "neg", "abs", "floor", "fmod", "minimum", "maximum", "where"),
+    *("sqrt", "exp", "log", "log1p", "expm1", "tanh"),
+)
+_COPIES = (
+    *("clone", "_to_copy", "lift_fresh"),
+    *("alias", "detach", "expand", "view", "_unsafe_view", "unsqueeze"),
+)
 
 ELEMENTWISE: dict[str, Rule] = {
     **{op: _direct(op) for op in _PRIMITIVES},
@@ -157,12 +164,14 @@ def lower_reduction(
     if name != "linalg_vector_norm":
         return reduce(name, x)
     order = arguments.get("ord", 2)
+    if isinstance(order, Node):
+        raise Refusal("a norm's order is fixed when compiled; use a number or an int field")
     if order in (math.inf, -math.inf):
         return reduce("amax" if order > 0 else "amin", g("abs", x))
     if order == 0:
         return reduce("sum", truth(g, x))
     total = reduce("sum", _power(g, x if order == 2 else g("abs", x), order))
-    return _power(g, total, g("div", 1, order) if isinstance(order, Node) else 1 / order)
+    return _power(g, total, 1 / order)
 
 
 ROW_REDUCTIONS = ("sum", "mean", "amax", "amin", "linalg_vector_norm")
