@@ -24,11 +24,12 @@ def named_tables(tables: Iterable[Table]) -> tuple[Table, ...]:
 def feature_tables(feature_table_map: Iterable[int] | None, tables: int) -> tuple[int, ...]:
     if feature_table_map is None:
         return tuple(range(tables))
-    name = "a member of feature_table_map"
-    features = tuple(whole_number(name, table, 0, tables - 1) for table in feature_table_map)
-    if not features:
-        raise SpecError("feature_table_map is empty; give each feature's table, or pass None")
-    return features
+    given = list(feature_table_map) if isinstance(feature_table_map, Iterable) else []
+    if not given:
+        raise SpecError(
+            f"feature_table_map is {feature_table_map!r}; list each feature's table, or pass None"
+        )
+    return tuple(whole_number("a member of feature_table_map", t, 0, tables - 1) for t in given)
 
 
 def require_trainable(signature: Signature) -> None:
@@ -58,18 +59,24 @@ def make_batch(
         _require_tensor("per_sample_weights", per_sample_weights, device)
         if per_sample_weights.is_floating_point():
             per_sample_weights = per_sample_weights.float()
-    if sizes is None:
-        return Batch(indices, offsets, per_sample_weights, ())
-    ranks = [len(row) if hasattr(row, "__len__") else 0 for row in sizes]
+    flat = () if sizes is None else _flat_sizes(sizes, features)
+    return Batch(indices, offsets, per_sample_weights, flat)
+
+
+def _flat_sizes(sizes: Sequence[Sequence[int]], features: int) -> list[int]:
+    try:
+        ranks = [len(row) for row in sizes]
+        flat = [size for row in sizes for size in row]
+        if not torch.compiler.is_compiling():  # where sizes may be symbols
+            flat = list(map(operator.index, flat))
+    except TypeError:
+        ranks, flat = [], []
     if len(ranks) != features or min(ranks) != max(ranks) or not ranks[0]:
         raise ValueError(
             f"batch_size_per_feature_per_rank must hold a list for each of the {features} "
-            "features, each with one size for every rank"
+            "features, each with a whole number for every rank"
         )
-    flat = [size for row in sizes for size in row]
-    if not torch.compiler.is_compiling():  # where sizes may be symbols
-        flat = list(map(operator.index, flat))
-    return Batch(indices, offsets, per_sample_weights, flat)
+    return flat
 
 
 def _require_tensor(name: str, value: object, device: torch.device) -> None:
@@ -77,3 +84,5 @@ def _require_tensor(name: str, value: object, device: torch.device) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; pass a 1-d tensor")
     if value.device != device:
         raise ValueError(f"{name} is on {value.device} and the tables on {device}; move it there")
+    if value.layout != torch.strided:
+        raise ValueError(f"{name} has the layout {value.layout}; pass a dense tensor")

@@ -38,7 +38,7 @@ class FusedLookup:
         self.stepper = Stepper(self.updater, engine.device)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        output: torch.Tensor = _Function.apply(
+        output: torch.Tensor = _Function.apply(  # type: ignore[no-untyped-call]
             self.stepper.anchor, batch.per_sample_weights, self, batch
         )
         return output

@@ -35,7 +35,8 @@ def converted(
     """`tensor` as `dtype`, wherever `nn.Module._apply`'s `fn` would put it."""
     probe = fn(tensor.new_empty(0))
     if probe.device == tensor.device and probe.dtype == tensor.dtype == dtype:
-        return fn(tensor)  # neither a move nor a cast, but perhaps share_memory()
+        result = fn(tensor)  # share_memory(), or to_empty(), which must not scramble the step
+        return tensor if result is tensor else result.copy_(tensor)
     if probe.device == tensor.device and dtype == tensor.dtype:
         return tensor
     if tensor.is_meta:

@@ -19,8 +19,9 @@ class GroupReader:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        fields = attrs.fields_dict(type(optimizer)) if attrs.has(type(optimizer)) else {}
-        self._names = declaration(type(optimizer)).hyperparameters
+        kind: Any = type(optimizer)
+        fields = attrs.fields_dict(kind) if attrs.has(kind) else {}
+        self._names = declaration(kind).hyperparameters
         # The others are derived from these.
         self._aliases = {name: fields[name].alias for name in self._names if fields[name].init}
         self._has_betas = {"beta1", "beta2"} <= self._aliases.keys() and "betas" not in fields
@@ -53,16 +54,17 @@ class GroupReader:
 
     def changed(self, group: Mapping[str, Any]) -> Optimizer:
         """The optimizer with the group's values, validated, and its derived fields made again."""
-        changes = {}
+        changes: dict[Any, float] = {}
         for (name, alias), value in zip(self._aliases.items(), self._given(group), strict=True):
             is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
             if not is_tensor and not isinstance(value, numbers.Real):
                 raise SpecError(f"{name} is {value!r}; use a number or a 0-d tensor")
             if not (self._stays(value) and not value.is_cpu):  # reading it would synchronise
                 changes[alias] = float(value)
-        changed: Any = attrs.evolve(self.optimizer, **changes) if changes else self.optimizer  # type: ignore[misc]
+        original: Any = self.optimizer
+        changed: Optimizer = attrs.evolve(original, **changes) if changes else original
         check_optimizer(changed)
-        return changed  # type: ignore[no-any-return]
+        return changed
 
     def _stays(self, value: Any) -> bool:
         """Whether a value goes to the engine as a tensor. Derived floats need it as a number."""

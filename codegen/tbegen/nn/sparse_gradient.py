@@ -15,7 +15,7 @@ _BAD_BATCH = "this batch had a bad id or offset, so it has no gradient; look up 
 
 
 def sparse_lookup(engine: LazyEngine, batch: Batch) -> torch.Tensor:
-    output: torch.Tensor = _Function.apply(
+    output: torch.Tensor = _Function.apply(  # type: ignore[no-untyped-call]
         engine, batch, batch.per_sample_weights, *engine.storage.weights
     )
     return output

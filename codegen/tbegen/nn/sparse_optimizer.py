@@ -133,14 +133,19 @@ class SparseOptimizer(torch.optim.Optimizer):
         if engine and _is_current(engine, parameter, state):
             return engine
         plan = self._plan(self._readers[number], group, parameter)
-        table, device = Table(*parameter.shape, name=f"table_{index}"), parameter.device
+        (rows, dim), device = parameter.shape, parameter.device
         if state:
             state.update({name: tensor.to(device) for name, tensor in state.items()})
         else:
             state.update(_new_state(plan, parameter, device))
-        counters = state["step"], *(memory.new_counter(n, device) for n in (group[_SEED], 0))
         storage = Storage(
-            [table], [0], [parameter], [{n: state[n] for n in plan.states}], *counters
+            tables=[Table(rows, dim, f"table_{index}")],
+            feature_table_map=[0],
+            weights=[parameter],
+            states=[{name: state[name] for name in plan.states}],
+            step=state["step"],
+            seed=memory.new_counter(group[_SEED], device),
+            skipped=memory.new_counter(0, device),
         )
         self._engines[parameter] = LazyEngine(plan, storage, self._backend)
         return self._engines[parameter]
@@ -148,10 +153,8 @@ class SparseOptimizer(torch.optim.Optimizer):
 
 def _is_current(engine: LazyEngine, parameter: torch.Tensor, state: dict[str, Any]) -> bool:
     bound = {**engine.storage.states[0], "step": engine.storage.step}
-    return (engine.device, engine.plan.signature.dtype) == (
-        parameter.device,
-        parameter.dtype,
-    ) and all(state.get(name) is tensor for name, tensor in bound.items())
+    moved = engine.device != parameter.device or engine.plan.signature.dtype != parameter.dtype
+    return not moved and all(state.get(name) is tensor for name, tensor in bound.items())
 
 
 def _new_state(

@@ -25,7 +25,7 @@ class _PendingStep:
     def __init__(self, apply: Callable[[Lookups], None]) -> None:
         self.apply = apply
         self.lookups: list[tuple[Batch, torch.Tensor]] = []
-        self.grad_versions: list[int] = []
+        self.versions: list[tuple[int, int]] = []
         self.reached_anchor = False
         self.recomputing_thread: int | None = None
 
@@ -33,10 +33,10 @@ class _PendingStep:
         lookups, self.lookups, self.recomputing_thread = self.lookups, [], None
         if not (self.reached_anchor and lookups):
             return
-        if self.grad_versions != [grad._version for _, grad in lookups]:
+        if self.versions != [_versions(*lookup) for lookup in lookups]:
             raise RuntimeError(
-                "an embedding's gradient was changed in place before the update could read it; "
-                "have hooks return a new tensor instead"
+                "an embedding's gradient or per_sample_weights was changed in place before the "
+                "update could read it; have hooks return a new tensor instead"
             )
         if lookups[0][1].is_cuda:
             _hand_to_current_stream(lookups)
@@ -72,7 +72,7 @@ class Stepper:
         if len(self._pending) > 1:
             self._refuse_nested_backward(step)
         step.lookups.append((batch, grad))
-        step.grad_versions.append(grad._version)
+        step.versions.append(_versions(batch, grad))
         return torch.empty_like(self.anchor)
 
     def _current_step(self) -> _PendingStep:
@@ -90,6 +90,11 @@ class Stepper:
                     "reentrant checkpointing runs a backward inside a backward, which would make "
                     "several optimizer steps; pass use_reentrant=False to checkpoint"
                 )
+
+
+def _versions(batch: Batch, grad: torch.Tensor) -> tuple[int, int]:
+    weights = batch.per_sample_weights
+    return grad._version, 0 if weights is None or weights.is_inference() else weights._version
 
 
 def _hand_to_current_stream(lookups: Lookups) -> None:
