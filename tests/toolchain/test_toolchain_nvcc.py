@@ -83,6 +83,8 @@ def test_no_kernel_spills_or_adds_floats_atomically(name):
     # CUB tunes its sort itself, and accepts a spill of 4 bytes on sm_100.
     ours = [usage for usage in usages if not usage.kernel.startswith("DeviceRadixSort")]
     assert [usage for usage in ours if usage.spill_stores or usage.spill_loads] == []
+    # An array that the compiler could not keep in registers is a spill by another name.
+    assert [usage for usage in ours if usage.stack] == []
     assert [key for key, ptx in kernels.items() if FLOAT_ATOMIC.search(ptx)] == []
     assert "warning" not in built.log()
 
