@@ -208,7 +208,7 @@ def test_unpooled_lookup_refuses_weights_and_variable_batches(change):
         make_engine([USER], pooling="none").lookup(GOOD._replace(**change))
 
 
-def test_assignment_broadcasts_and_copies():
+def test_assignment_broadcasts_and_rebinds():
     @attrs.frozen
     class Assigns(tbegen.Optimizer):
         start: float = 7.0
@@ -221,7 +221,7 @@ def test_assignment_broadcasts_and_copies():
             old_count = row.count
             row.count = row.step + row.absent
             row.previous = row.weight
-            row.weight -= old_count
+            row.weight = row.weight - old_count
             row.filled = 2
             row.filled += row.grad
 

@@ -84,6 +84,27 @@ def test_other_signatures_pass(signature, backend, no_odd_widths):
 
 
 @attrs.frozen
+class Aliasing(tbegen.Optimizer):
+    same = tbegen.PerElement()
+    cloned = tbegen.PerElement()
+    broadcast = tbegen.PerElement()
+    count = tbegen.PerRow(dtype=torch.float16)
+
+    def update(self, row):
+        row.same, row.cloned = row.weight, row.weight.clone()
+        row.weight -= row.grad
+        row.count = row.step
+        row.broadcast = row.count
+        row.count += 0.3
+        row.broadcast *= row.step
+
+
+def test_kernel_and_reference_agree_on_what_assignment_shares(no_odd_widths):
+    report = verify(tbegen.Signature(Aliasing(), dims=[5]))
+    assert report.ok, report
+
+
+@attrs.frozen
 class FlawedAdam(tbegen.Optimizer):
     flaw: str = "none"
     lr: float = 1e-6

@@ -10,7 +10,7 @@ from tbegen.spec.optimizer import declaration, with_values
 
 
 class _EagerRow(Row):
-    """Assigning to a member rebinds it to a copy of the value, broadcast to the member's shape."""
+    """Assignment rebinds a member as Python would, after broadcasting to the member's shape."""
 
     def __init__(self, members: Mapping[str, torch.Tensor]) -> None:
         vars(self).update(members)
@@ -22,11 +22,9 @@ class _EagerRow(Row):
             raise SpecError(
                 f"update assigns to row.{name}; assign to one of {allowed}, or declare it as state"
             )
-        if value is members[name]:  # the second half of `row.weight -= ...`
-            return
         tensor, shape = torch.as_tensor(value, dtype=torch.float64), members[name].shape
         try:
-            members[name] = tensor.expand(shape).clone()
+            members[name] = tensor if tensor.shape == shape else tensor.expand(shape).clone()
         except RuntimeError:
             raise SpecError(
                 f"update assigns a value of shape {list(tensor.shape)} to row.{name}, which has "

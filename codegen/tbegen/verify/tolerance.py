@@ -133,7 +133,7 @@ class _NoisyFloat32(TorchFunctionMode):
             return result
         noisy = (result * (1 + growth * self.errors(result))).float().to(result.dtype)
         noisy = torch.where(exact, result, noisy)
-        return result.copy_(noisy) if result is written else noisy
+        return noisy if written is None else written.copy_(noisy)
 
 
 def _holds_floats(value: object) -> TypeGuard[torch.Tensor]:
