@@ -1,12 +1,14 @@
 """Reads film ratings in the layout of MovieLens and MovieTweetings.
 
 A folder holds `ratings.dat` (user::film::rating::time) and `movies.dat` (film::title::genres,
-joined by `|`), or the same columns as `ratings.csv` and `movies.csv`.
+joined by `|`), or `ratings.csv` and `movies.csv`, whose headings may give another order.
 """
 
 import codecs
 import csv
+import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +16,12 @@ import attrs
 import torch
 
 _NO_GENRES = ("", "(no genres listed)")
+_HEADINGS = {
+    **dict.fromkeys(["user", "userid"], "user"),
+    **dict.fromkeys(["film", "filmid", "movie", "movieid"], "film"),
+    "rating": "rating",
+    "genres": "genres",
+}
 
 
 class DataError(ValueError):
@@ -66,7 +74,8 @@ def load(folder: Path) -> Ratings:
     movies, ratings = _find(folder, "movies"), _find(folder, "ratings")
     genres_of = _read_genres(movies)
     users, films, scores = [], [], []
-    for place, (user, film, score, *_) in _records(ratings, ("user", "film", "rating", "time")):
+    wanted = ["user", "film", "rating"]
+    for place, (user, film, score) in _records(ratings, [*wanted, "time"], wanted):
         users.append(_id(place, "user", user))
         films.append(_id(place, "film", film))
         scores.append(_score(place, score))
@@ -94,41 +103,44 @@ def _find(folder: Path, stem: str) -> Path:
 
 def _read_genres(path: Path) -> dict[int, set[str]]:
     genres_of: dict[int, set[str]] = {}
-    for place, (film, _, joined) in _records(path, ("film", "title", "genres")):
+    for place, (film, joined) in _records(path, ["film", "title", "genres"], ["film", "genres"]):
         genres = {genre.strip().casefold() for genre in joined.split("|")}.difference(_NO_GENRES)
         if genres_of.setdefault(_id(place, "film", film), genres) != genres:
             raise DataError(f"{place}: film {film} is listed before, with other genres; keep one")
     return genres_of
 
 
-def _records(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
-    """Each line's place and fields, without blank lines and a first line of headings."""
-    lines = re.split(r"\r\n|\r|\n", _text(path))
-    first = next((line for line in lines if line.strip()), "")
-    separator = "::" if "::" in first else max(",;\t", key=first.count)
-    may_be_headings = True
-    for number, line in enumerate(lines, start=1):
-        place = f"{path}:{number}"
-        fields = [field.strip() for field in _fields(place, line, separator)]
-        if not any(fields):
-            continue
-        if len(fields) != len(columns):
+def _records(path: Path, layout: list[str], wanted: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each line's place and wanted fields. Headings, if there are any, replace the layout."""
+    for count, (place, fields) in enumerate(_lines(path)):
+        if count == 0 and not any(field.isdigit() for field in fields):
+            layout = [_HEADINGS.get(re.sub(r"[\W_]", "", field.casefold()), "") for field in fields]
+            if any(layout.count(name) != 1 for name in wanted):
+                raise DataError(f"{place}: start with data, or the headings {', '.join(wanted)}")
+        elif len(fields) == len(layout):
+            yield place, [fields[layout.index(name)] for name in wanted]
+        else:
             raise DataError(
-                f"{place}: expected {len(columns)} fields and found {len(fields)}; write "
-                f"{separator.join(columns)}"
+                f"{place}: expected {len(layout)} fields and found {len(fields)}; correct that line"
             )
-        if not may_be_headings or re.search(r"\d", fields[0]):
-            yield place, fields
-        may_be_headings = False
 
 
-def _fields(place: str, line: str, separator: str) -> list[str]:
-    if separator == "::":
-        return line.split(separator)
+def _lines(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """The place and fields of each line that is not blank."""
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFKC", _text(path)))
+    first = text.lstrip().partition("\n")[0]
+    if "::" in first:
+        reader = csv.reader(
+            io.StringIO(text.replace("::", "\x1f")), delimiter="\x1f", quotechar=None
+        )
+    else:
+        reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=first.count), strict=True)
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        for fields in reader:
+            if any(stripped := [field.strip() for field in fields]):
+                yield f"{path}:{reader.line_num}", stripped
     except csv.Error as error:
-        raise DataError(f"{place}: {error}; correct that line") from None
+        raise DataError(f"{path}:{reader.line_num}: {error}; check the quotes") from None
 
 
 def _text(path: Path) -> str:
@@ -136,11 +148,12 @@ def _text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise DataError(f"{path}: {error.strerror}; make it readable") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Older MovieLens files are Latin-1. Stray bytes stay distinct, and titles are not used.
-    return (
-        data.decode("utf-16", "replace") if is_wide else data.decode("utf-8-sig", "surrogateescape")
-    )
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")  # as older MovieLens files are
 
 
 def _id(place: str, name: str, text: str) -> int:
@@ -150,6 +163,6 @@ def _id(place: str, name: str, text: str) -> int:
 
 
 def _score(place: str, text: str) -> float:
-    if not re.fullmatch(r"[-+]?(\d{1,6}([.,]\d*)?|\.\d+)", text):
+    if not re.fullmatch(r"[-+]?(\d{1,6}([.,]\d*)?|\.\d+)([eE][-+]?0*\d)?", text):
         raise DataError(f"{place}: the rating is {text!r}; use a number such as 7 or 3.5")
     return float(text.replace(",", "."))
