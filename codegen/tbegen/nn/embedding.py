@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 
 from tbegen.errors import SpecError
 from tbegen.nn import arguments, memory, traced
@@ -127,13 +128,18 @@ class TableBatchedEmbedding(StoredTables):
             return self._engine.get().lookup(batch)
         return sparse_lookup(self._engine, batch) if self._fused is None else self._fused(batch)
 
+    # Unlike torch.compiler.disable, this does not import the compiler until it is called.
+    @_disable_dynamo
+    def _look_up_uncompiled(self, batch: Batch) -> torch.Tensor:
+        return self._look_up(batch)
+
     def _trace(self, batch: Batch) -> torch.Tensor:
         output: torch.Tensor
         # Some torch versions answer is_exporting() with True under torch.compile too.
         exporting = torch.compiler._is_exporting_flag or self._is_meta
         if self.tables is None and not exporting:
             anchor = self._anchor if torch.is_grad_enabled() else None
-            output = traced.fused_lookup(anchor, self._handle, *batch, self._layout)
+            output, _ = traced.fused_lookup(anchor, self._handle, *batch, self._layout)
         elif self.tables is None:
             output = traced.lookup(self._weights, *batch, self._layout)
         elif exporting or not torch.is_grad_enabled():
@@ -144,7 +150,7 @@ class TableBatchedEmbedding(StoredTables):
                 msg="torch.compile cannot produce the sparse gradients of optimizer=None; give "
                 "the TableBatchedEmbedding an optimizer, or allow a graph break"
             )
-            output = torch._compile._disable_dynamo(self._look_up)(batch)
+            output = self._look_up_uncompiled(batch)
         return output
 
     def _index_of(self, table: str | int) -> int:

@@ -74,14 +74,18 @@ def saved_batch(ctx: Any) -> Batch:
     return Batch(indices, offsets, per_sample_weights, ctx.batch_sizes)
 
 
-def sample_weight_gradient(
-    engine: LazyEngine, batch: Batch, grad: torch.Tensor, tables_changed: bool
-) -> torch.Tensor:
+def refuse_changed_tables(tables_changed: bool) -> None:
     if tables_changed:
         raise RuntimeError(
             "the gradient of per_sample_weights needs the rows that the lookup read, but the "
             "tables have been updated since; add the losses up and call backward() once"
         )
+
+
+def sample_weight_gradient(
+    engine: LazyEngine, batch: Batch, grad: torch.Tensor, tables_changed: bool
+) -> torch.Tensor:
+    refuse_changed_tables(tables_changed)
     if torch.is_grad_enabled():
         raise RuntimeError("per_sample_weights has no second derivative; leave create_graph off")
     return engine.get().sample_weight_gradient(batch, grad)

@@ -84,6 +84,11 @@ class SparseOptimizer(torch.optim.Optimizer):
             engine.update([lookup], values, ())
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        for engine in self._engines.values():
+            engine.wait()  # CUDA reports a gradient's bad row here
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's dtype, and checks that all of it fits first."""
         groups = state_dict["param_groups"]

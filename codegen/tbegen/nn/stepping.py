@@ -57,8 +57,9 @@ class Stepper:
                 step.reached_anchor = True
 
         # On the tables' device, so that autograd orders the streams as it does for a parameter.
+        # Not empty, because Inductor drops an op whose result is, and the update with it.
         with torch.inference_mode(False):
-            self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+            self.anchor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
         self.anchor.register_post_accumulate_grad_hook(on_gradient)
 
     def note_lookup(self) -> None:
@@ -73,7 +74,7 @@ class Stepper:
             self._refuse_nested_backward(step)
         step.lookups.append((batch, grad))
         step.versions.append(_versions(batch, grad))
-        return torch.empty_like(self.anchor)
+        return torch.zeros_like(self.anchor)
 
     def _current_step(self) -> _PendingStep:
         step = self._pending.get(_backward_id())

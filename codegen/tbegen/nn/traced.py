@@ -14,7 +14,7 @@ from torch import Tensor
 from tbegen import compiler
 from tbegen.errors import SpecError
 from tbegen.nn.engines import target_for
-from tbegen.nn.fused import FusedLookup
+from tbegen.nn.fused import FusedLookup, refuse_changed_tables
 from tbegen.spec import Signature
 from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.validation import DTYPES, dtype_name
@@ -22,6 +22,8 @@ from tbegen.toolchain import Library, library_for
 from tbegen.toolchain.fakes import output_shape
 
 LAYOUT_VERSION = 1
+# A replayed CUDA graph would skip the Python in these ops, and with it the update.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 _lookups: weakref.WeakValueDictionary[int, FusedLookup] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -80,7 +82,7 @@ def _library(
     return library_for(compiler.plan(signature))
 
 
-@torch.library.custom_op("tbegen::lookup", mutates_args=())
+@torch.library.custom_op("tbegen::lookup", mutates_args=(), tags=_TAGS)
 def lookup(
     weights: Sequence[Tensor],
     indices: Tensor,
@@ -104,7 +106,7 @@ def lookup(
     return output
 
 
-@torch.library.custom_op("tbegen::fused_lookup", mutates_args=())
+@torch.library.custom_op("tbegen::fused_lookup", mutates_args=(), tags=_TAGS)
 def fused_lookup(
     anchor: Tensor | None,
     handle: Tensor,
@@ -113,14 +115,15 @@ def fused_lookup(
     per_sample_weights: Tensor | None,
     batch_sizes: Sequence[int],
     layout: str,
-) -> Tensor:
-    """`anchor` is None when gradients are off."""
+) -> tuple[Tensor, Tensor]:
+    """The output, and a stamp of the rows that it read. `anchor` is None when gradients are off."""
     fused = _lookups[int(handle)]
-    batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
-    return fused.engine.get().lookup(batch) if anchor is None else fused.lookup_for_training(batch)
+    look_up = fused.engine.get().lookup if anchor is None else fused.lookup_for_training
+    stamp = torch.tensor(fused.updater.count, device="cpu")
+    return look_up(Batch(indices, offsets, per_sample_weights, batch_sizes)), stamp
 
 
-@torch.library.custom_op("tbegen::stash", mutates_args=())
+@torch.library.custom_op("tbegen::stash", mutates_args=(), tags=_TAGS)
 def stash(
     handle: Tensor,
     grad: Tensor,
@@ -138,17 +141,20 @@ def stash(
     return _fused_for_backward(handle).stepper.stash(batch, grad)
 
 
-@torch.library.custom_op("tbegen::sample_weight_gradient", mutates_args=())
+@torch.library.custom_op("tbegen::sample_weight_gradient", mutates_args=(), tags=_TAGS)
 def sample_weight_gradient(
     handle: Tensor,
+    stamp: Tensor,
     grad: Tensor,
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor,
     batch_sizes: Sequence[int],
 ) -> Tensor:
+    fused = _fused_for_backward(handle)
+    refuse_changed_tables(int(stamp) != fused.updater.count)
     batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
-    return _fused_for_backward(handle).engine.get().sample_weight_gradient(batch, grad)
+    return fused.engine.get().sample_weight_gradient(batch, grad)
 
 
 def _fused_for_backward(handle: Tensor) -> FusedLookup:
@@ -157,29 +163,31 @@ def _fused_for_backward(handle: Tensor) -> FusedLookup:
     return fused
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, handle, indices, offsets, per_sample_weights, ctx.batch_sizes, _ = inputs
-    ctx.save_for_backward(handle, indices, offsets, per_sample_weights)
+    ctx.save_for_backward(handle, output[1], indices, offsets, per_sample_weights)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    handle, *tensors = ctx.saved_tensors
+def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Any, ...]:
+    handle, stamp, *tensors = ctx.saved_tensors
     weights_grad = None
     if ctx.needs_input_grad[4]:
-        weights_grad = sample_weight_gradient(handle, grad, *tensors, ctx.batch_sizes)
+        weights_grad = sample_weight_gradient(handle, stamp, grad, *tensors, ctx.batch_sizes)
     anchor_grad = stash(handle, grad, *tensors, ctx.batch_sizes, next(_serials))
-    # torch takes an empty list for a list of tensors, and then wants a list back.
-    return anchor_grad, None, None, None, weights_grad, None if ctx.batch_sizes else [], None
+    return anchor_grad, None, None, None, weights_grad, None, None
 
 
 lookup.register_fake(
     lambda _, ids, offsets, __, sizes, layout: _fake_output(ids, offsets, sizes, layout)
 )
 fused_lookup.register_fake(
-    lambda _, __, ids, offsets, ___, sizes, layout: _fake_output(ids, offsets, sizes, layout)
+    lambda _, handle, ids, offsets, __, sizes, layout: (
+        _fake_output(ids, offsets, sizes, layout),
+        torch.empty_like(handle),
+    )
 )
 fused_lookup.register_autograd(_backward, setup_context=_save)
-stash.register_fake(lambda _, grad, *__: grad.new_empty(0, dtype=torch.float32))
+stash.register_fake(lambda _, grad, *__: grad.new_empty((), dtype=torch.float32))
 sample_weight_gradient.register_fake(
-    lambda _, grad, ids, *__: grad.new_empty(ids.shape, dtype=torch.float32)
+    lambda _, __, grad, ids, *___: grad.new_empty(ids.shape, dtype=torch.float32)
 )
