@@ -67,6 +67,15 @@ def test_expressions_of_hyperparameters_and_step_are_hoisted_in_double():
     assert "pow" not in update
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("wrap", [torch.tensor, torch.as_tensor, torch.scalar_tensor])
+def test_a_float_field_stays_a_run_time_value_when_wrapped(wrap):
+    def body(self, row):
+        row.weight -= wrap(self.lr) * row.grad
+
+    assert planned(body).manifest.formulas == planned(descend).manifest.formulas
+
+
 def test_only_compile_time_fields_change_the_sources():
     def body(self, row):
         row.weight -= self.lr * (row.grad.sign() if self.fancy else row.grad)
@@ -147,7 +156,6 @@ REFUSED = {
         lambda s, r: r.step.item(),
         lambda s, r: r.grad.tolist(),
         lambda s, r: max(s.lr, 0.5),
-        lambda s, r: torch.tensor([s.lr]),
     ],
     "`sin` is not supported; write it with": [lambda s, r: r.grad.sin()],
     "`rand_like` is not supported": [lambda s, r: torch.rand_like(r.grad)],
@@ -184,6 +192,7 @@ def test_a_refusal_gives_the_place_and_the_remedy(remedy, body):
     [
         ("assign to row.weight", lambda s, r: r.weight - r.grad),
         ("the number of rows", lambda s, r: setattr(r, "m", r.grad / len(r.grad))),
+        ("of float fields", lambda s, r: setattr(r, "m", r.grad * torch.tensor([s.lr]))),
         ("random numbers", lambda s, r: setattr(r, "m", r.grad * random.random())),
     ],
 )

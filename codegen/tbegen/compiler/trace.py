@@ -50,7 +50,8 @@ def trace(optimizer: Optimizer, dim: int, graph: Graph) -> Program:
         if first != second:
             raise Refusal(
                 "it gave two different formulas in two runs; do not use the number of rows "
-                "(shape[0], len, numel), random numbers, or Python values that it changes"
+                "(shape[0], len, numel), random numbers, Python values that it changes, or "
+                "torch.tensor([...]) of float fields"
             )
     except Exception as error:
         raise explain(error, optimizer) from None
@@ -60,9 +61,12 @@ def trace(optimizer: Optimizer, dim: int, graph: Graph) -> Program:
 def _trace_once(optimizer: Optimizer, rows: int, dim: int, graph: Graph) -> Program:
     declared = declaration(type(optimizer))
     recorder = Recorder(graph, rows, dim)
+    sample = 1 / rows  # differs between the two runs, so a value that leaks out is noticed
 
     def scalar(op: str, label: str = "") -> torch.Tensor:
-        return recorder.bind(torch.ones((), dtype=torch.float64), graph.leaf(op, Scope.CALL, label))
+        return recorder.bind(
+            torch.full((), sample, dtype=torch.float64), graph.leaf(op, Scope.CALL, label)
+        )
 
     before = {
         name: graph.leaf(
@@ -75,7 +79,7 @@ def _trace_once(optimizer: Optimizer, rows: int, dim: int, graph: Graph) -> Prog
     row = _TracedRow()
     for name, node in before.items():
         shape = (rows, dim if node.scope is Scope.ELEMENT else 1)
-        vars(row)[name] = recorder.bind(torch.ones(shape, dtype=torch.float32), node)
+        vars(row)[name] = recorder.bind(torch.full(shape, sample, dtype=torch.float32), node)
     vars(row)["step"] = scalar("step")
     floats = {name: scalar("hyperparameter", name) for name in declared.hyperparameters}
     traced: Any = with_values(optimizer, floats)
