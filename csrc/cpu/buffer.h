@@ -1,25 +1,13 @@
 // Scratch memory that is kept between steps, so that a step causes no page faults.
 #pragma once
 
-#include <sys/mman.h>
-
-#include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <new>
 
+#include "common/pages.h"
+
 namespace tbegen::cpu {
-
-constexpr size_t kHugePage = 2 << 20;
-
-// Only advice: where the system has no huge pages, nothing changes.
-inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (uintptr_t(data) + bytes) & -kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 template <class T>
 class Buffer {
@@ -28,23 +16,22 @@ class Buffer {
   T* reserve(size_t count) {
     const size_t bytes = count * sizeof(T);
     if (!data_ || bytes > capacity_) {
-      const size_t alignment = bytes >= kHugePage / 2 ? kHugePage : 64;
-      // With room to spare, because batches vary.
-      const size_t capacity = (bytes + bytes / 8 + alignment) & -alignment;
       data_.reset();
-      data_.reset(static_cast<T*>(std::aligned_alloc(alignment, capacity)));
-      if (!data_) throw std::bad_alloc();
-      capacity_ = capacity;
-      advise_huge_pages(data_.get(), capacity);
+      capacity_ = (bytes + bytes / 8 + 64) & -64;  // with room to spare, because batches vary
+      if (capacity_ >= kHugePage / 2) {
+        const auto pages = std::make_shared<Pages>(capacity_);
+        data_ = {pages, pages->data()};
+      } else if (void* const block = std::aligned_alloc(64, capacity_)) {
+        data_ = {block, std::free};
+      } else {
+        throw std::bad_alloc();
+      }
     }
-    return data_.get();
+    return static_cast<T*>(data_.get());
   }
 
  private:
-  struct Free {
-    void operator()(T* data) const { std::free(data); }
-  };
-  std::unique_ptr<T, Free> data_;
+  std::shared_ptr<void> data_;
   size_t capacity_ = 0;
 };
 

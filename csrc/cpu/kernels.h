@@ -20,6 +20,7 @@ struct LookupArgs {
   void* values;  // the output or its gradient, at the span's first bag (first id, if not pooling)
   int64_t value_stride;
   float* sample_weight_gradient;
+  bool streamed;  // the output is too large to stay in the cache, and 64-byte aligned
 };
 
 // A lookup kernel returns how many ids it skipped, or this.

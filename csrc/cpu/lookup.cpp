@@ -1,5 +1,6 @@
 #include "cpu/lookup.h"
 
+#include "cpu/simd.h"
 #include "cpu/threads.h"
 
 namespace tbegen::cpu {
@@ -10,6 +11,8 @@ using Kernel = int64_t (*WidthKernels::*)(const LookupArgs&);
 // Work is counted in floats moved. Less than this does not pay for waking a thread.
 constexpr int64_t kLeastWork = 48 << 10;
 constexpr int kTasksPerThread = 16;
+// An output of more floats than this leaves the cores' own caches before anything reads it.
+constexpr int64_t kCachedValues = 1 << 20;
 
 int64_t work_of(Span span, const Table& table) {
   return (span.id_end - span.id_begin + span.bag_end - span.bag_begin) * (table.dim + 16);
@@ -42,9 +45,13 @@ int64_t run(const Context& context, const Batch& batch, Kernel kernel, float* re
                : span.id_begin * table.dim;
     void* values =
         static_cast<char*>(batch.values) + first_value * size_of(context.library.output_dtype);
+    const bool streamed =
+        !result && batch.value_count > kCachedValues &&
+        (uintptr_t(values) | (pooled ? segment.value_stride : 0) * sizeof(float)) % kCacheLine == 0;
     const int64_t outcome = (context.kernels.widths[table.width].*
                              kernel)({&table, batch.indices, batch.offsets, batch.sample_weights,
-                                      span, values, segment.value_stride, result});
+                                      span, values, segment.value_stride, result, streamed});
+    if (streamed) finish_streaming();
     if (outcome == kBadInput || (!pooled && !offsets_ascend(batch, span))) failed = true;
     if (outcome > 0) skipped += outcome;
   });

@@ -61,6 +61,19 @@ class RowReader {
   int64_t bad_ids_ = 0;
 };
 
+// Writes the row whose vectors are vector_at(v, lanes).
+template <int Dim, class Output, class F>
+TBEGEN_INLINE void write_row(Output* out, [[maybe_unused]] bool streamed, F&& vector_at) {
+  if constexpr (kCanStream<Dim, Output>) {
+    if (streamed) {
+      return each_vector<Dim>([&](int v, auto lanes)
+                                  TBEGEN_LAMBDA { stream(out + v * kLanes, vector_at(v, lanes)); });
+    }
+  }
+  each_vector<Dim>([&](int v, auto lanes)
+                       TBEGEN_LAMBDA { store<lanes>(out + v * kLanes, vector_at(v, lanes)); });
+}
+
 // Calls f(begin, end, values) for each bag of the span; false if the offsets are malformed.
 template <int Dim, class Value, class F>
 TBEGEN_INLINE bool each_bag(const LookupArgs& args, F&& f) {
@@ -68,12 +81,13 @@ TBEGEN_INLINE bool each_bag(const LookupArgs& args, F&& f) {
   const IdArray offsets = args.offsets;
   const int64_t stride = args.value_stride;
   Value* values = static_cast<Value*>(args.values);
+  const int64_t prefetch_end = kCanStream<Dim, Value> && args.streamed ? 0 : span.bag_end - 8;
   int64_t begin = span.id_begin;
   for (int64_t bag = span.bag_begin; bag < span.bag_end; ++bag, values += stride) {
     const int64_t end = offsets[bag + 1];
     if (end < begin || end > span.id_end) return false;
     // Bags are a whole output row apart, which the processor does not foresee.
-    if (bag + 8 < span.bag_end) prefetch_row<Dim, Value, true>(values, 8 * stride);
+    if (bag < prefetch_end) prefetch_row<Dim, Value, true>(values, 8 * stride);
     f(begin, end, values);
     begin = end;
   }
@@ -85,6 +99,7 @@ int64_t pool(const LookupArgs& args) {
   using Output = typename Config::Output;
   RowReader<Config, Dim> reader(args);
   const float* const sample_weights = args.sample_weights;
+  const bool streamed = args.streamed;
   const auto pool_bag = [&](int64_t begin, int64_t end, Output* out) TBEGEN_LAMBDA {
     Floats total[kVectors<Dim>];
     each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = Floats{}; });
@@ -96,9 +111,8 @@ int64_t pool(const LookupArgs& args) {
       });
     });
     const float share = Config::kPooling == Pooling::kMean && count ? 1.f / count : 1.f;
-    each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
-      store<lanes>(out + v * kLanes,
-                   Config::kPooling == Pooling::kMean ? total[v] * share : total[v]);
+    write_row<Dim>(out, streamed, [&](int v, auto) TBEGEN_LAMBDA {
+      return Config::kPooling == Pooling::kMean ? total[v] * share : total[v];
     });
   };
   return each_bag<Dim, Output>(args, pool_bag) ? reader.outcome() : kBadInput;
@@ -110,8 +124,8 @@ int64_t gather(const LookupArgs& args) {
   auto* out = static_cast<typename Config::Output*>(args.values);
   for (int64_t i = args.span.id_begin, end = args.span.id_end; i < end; ++i, out += Dim) {
     const bool found = reader.each_row(i, i + 1, [&](int64_t, auto* row) TBEGEN_LAMBDA {
-      each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
-        store<lanes>(out + v * kLanes, load<lanes>(row + v * kLanes));
+      write_row<Dim>(out, args.streamed, [&](int v, auto lanes) TBEGEN_LAMBDA {
+        return load<lanes>(row + v * kLanes);
       });
     });
     if (!found) memset(static_cast<void*>(out), 0, Dim * sizeof *out);

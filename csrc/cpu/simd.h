@@ -128,6 +128,20 @@ TBEGEN_INLINE void store(T* to, Floats floats, [[maybe_unused]] Noise... noise) 
   }
 }
 
+// Whether rows can be written past the cache, which saves reading their old contents.
+template <int Dim, class T>
+#if defined(TBEGEN_X86)
+constexpr bool kCanStream = std::is_same_v<T, float> && Dim * sizeof(T) % kCacheLine == 0;
+
+TBEGEN_INLINE void stream(float* to, Floats floats) { TBEGEN_X86(stream_ps)(to, floats); }
+TBEGEN_INLINE void finish_streaming() { _mm_sfence(); }
+#else
+constexpr bool kCanStream = false;
+
+TBEGEN_INLINE void stream(float* to, Floats floats) { store<kLanes>(to, floats); }
+TBEGEN_INLINE void finish_streaming() {}
+#endif
+
 template <int Distance, int... I>
 TBEGEN_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, I...>) {
 #if defined(__clang__)

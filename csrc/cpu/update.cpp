@@ -198,8 +198,10 @@ class Update {
       return (int64_t(bucket.count) + 2 * std::min(bucket.count, table.rows / 4)) *
              (table.dim + 32);
     };
-    std::sort(buckets_.begin(), buckets_.end(),
-              [&](const Bucket& a, const Bucket& b) { return work(a) > work(b); });
+    // Among equals the last table goes first: the lookup left its rows in the cache.
+    std::sort(buckets_.begin(), buckets_.end(), [&](const Bucket& a, const Bucket& b) {
+      return std::pair(work(a), a.table) > std::pair(work(b), b.table);
+    });
   }
 
   void update_buckets() {

@@ -28,9 +28,6 @@ class SyncChannel : public Channel {
   explicit SyncChannel(const Kernels& kernels) : kernels_(kernels) {}
 
   void forward(const TableSet& set, const Batch& batch, int64_t* skipped) override {
-    // The allocator maps a block this large afresh each time, and its page faults would dominate.
-    const size_t bytes = batch.value_count * size_of(set.library.output_dtype);
-    if (bytes >= 4 * kHugePage) advise_huge_pages(batch.values, bytes);
     const auto lock = lock_for_reading();
     const int64_t count = run_forward(context(set), batch);
     if (count && skipped) __atomic_fetch_add(skipped, count, __ATOMIC_RELAXED);

@@ -12,6 +12,8 @@ namespace tbegen {
 namespace {
 
 using OptionalTensor = std::optional<Tensor>;
+template <class T>
+using OptionalList = std::optional<std::vector<T>>;
 
 struct Binding {
   std::shared_ptr<const TableSet> tables;
@@ -203,20 +205,20 @@ Tensor bound_sample_weight_gradient(int64_t handle, Tensor grad, Tensor indices,
   return result;
 }
 
-// Each of the first five lists has an entry for every lookup. `on_device` is empty, or has an
-// entry for every hyperparameter.
-void bound_update(int64_t handle, Tensors grads, Tensors indices, Tensors offsets,
-                  std::vector<OptionalTensor> sample_weights, std::vector<Numbers> batch_sizes,
-                  std::vector<double> hyperparameters, std::vector<OptionalTensor> on_device,
-                  Numbers frozen) {
+// `lookups` holds each lookup's gradient, indices and offsets in turn. The optional lists have an
+// entry for each lookup, or each hyperparameter; converting a list takes microseconds, so the
+// common call leaves them out.
+void bound_update(int64_t handle, Tensors lookups, std::vector<double> hyperparameters,
+                  OptionalList<OptionalTensor> sample_weights, OptionalList<Numbers> batch_sizes,
+                  OptionalList<OptionalTensor> on_device, OptionalList<int64_t> frozen) {
   const auto binding = binding_for(handle);
   Update update = start_update(binding->tables, hyperparameters);
   update.step.clock = {binding->counter(0), binding->counter(1), 0, 0};
   update.tensors = binding->counters;
-  for (int64_t table : frozen) update.step.frozen.at(table) = true;
-  for (size_t i = 0; i < on_device.size(); ++i) {
-    if (!on_device[i]) continue;
-    const Tensor& value = *on_device[i];
+  for (int64_t table : frozen.value_or(Numbers{})) update.step.frozen.at(table) = true;
+  for (size_t i = 0; on_device && i < on_device->size(); ++i) {
+    if (!on_device->at(i)) continue;
+    const Tensor& value = *on_device->at(i);
     Hyperparameter& target = update.step.hyperparameters.at(i);
     if (value.numel() != 1 || dtype_of(value) > Dtype::kFloat64 || !storage_covers(value) ||
         !(device_of(value) == binding->tables->device)) {
@@ -225,9 +227,11 @@ void bound_update(int64_t handle, Tensors grads, Tensors indices, Tensors offset
     }
     target = {0, value.data_ptr(), dtype_of(value)};
   }
-  for (size_t i = 0; i < grads.size(); ++i) {
-    add_batch(update, {indices.at(i), offsets.at(i), sample_weights.at(i), batch_sizes.at(i)},
-              grads[i], binding->channel->update_copies());
+  for (size_t i = 0; i < lookups.size() / 3; ++i) {
+    const BatchArguments arguments{lookups[3 * i + 1], lookups[3 * i + 2],
+                                   sample_weights ? sample_weights->at(i) : std::nullopt,
+                                   batch_sizes ? batch_sizes->at(i) : Numbers{}};
+    add_batch(update, arguments, lookups[3 * i], binding->channel->update_copies());
   }
   binding->channel->update(std::move(update));
 }
@@ -259,9 +263,8 @@ constexpr Op kOps[] = {
     {"_sample_weight_gradient(int handle, Tensor grad, Tensor indices, Tensor offsets, "
      "Tensor per_sample_weights, int[] batch_sizes) -> Tensor",
      TORCH_BOX(&bound_sample_weight_gradient)},
-    {"_update(int handle, Tensor[] grads, Tensor[] indices, Tensor[] offsets, "
-     "Tensor?[] per_sample_weights, int[][] batch_sizes, float[] hyperparameters, "
-     "Tensor?[] on_device, int[] frozen) -> ()",
+    {"_update(int handle, Tensor[] lookups, float[] hyperparameters, Tensor?[]? "
+     "per_sample_weights, int[][]? batch_sizes, Tensor?[]? on_device, int[]? frozen) -> ()",
      TORCH_BOX(&bound_update)},
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/batch.h"
+#include "torch/recycling.h"
 
 namespace tbegen {
 namespace {
@@ -51,9 +52,12 @@ bool storage_covers(const Tensor& tensor) {
 Tensor allocate(const Shape& shape, Dtype dtype, Device device) {
   Shape strides(shape.size(), 1);
   for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];
-  AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(),
-                               kDtypes[int(dtype)].code(), device.type, device.index, &handle)) {
+  const int32_t code = kDtypes[int(dtype)].code();
+  const size_t bytes = size_t(shape[0]) * strides[0] * size_of(dtype);
+  AtenTensorHandle handle =
+      device.is_cpu() ? allocate_recycled(shape, strides, code, bytes) : nullptr;
+  if (!handle && aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), code,
+                                          device.type, device.index, &handle)) {
     throw std::runtime_error(message("out of memory on ", name_of(device), " for ", name_of(dtype),
                                      " ", name_of(shape), "; use a smaller batch"));
   }

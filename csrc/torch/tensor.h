@@ -29,6 +29,7 @@ bool has_shape(const Tensor&, const Shape&);
 // False if the storage was shrunk or freed under a contiguous tensor.
 bool storage_covers(const Tensor&);
 
+// `shape` has at least one dimension.
 Tensor allocate(const Shape&, Dtype, Device);
 Tensor contiguous_copy(const Tensor&);
 

@@ -95,15 +95,19 @@ class NativeEngine:
         hyperparameters: Sequence[float | torch.Tensor],
         frozen: Collection[int],
     ) -> None:
-        batches, grads = zip(*lookups, strict=True)
-        on_device = self._on_device(hyperparameters) if self._reads_tensors else []
-        if on_device:
+        tensors: list[torch.Tensor] = []
+        weights = sizes = on_device = None
+        for batch, grad in lookups:
+            tensors += grad, batch.indices, batch.offsets
+            if weights is None and (batch.per_sample_weights is not None or batch.batch_sizes):
+                weights = [batch.per_sample_weights for batch, _ in lookups]
+                sizes = [batch.batch_sizes for batch, _ in lookups]
+        if self._reads_tensors:
+            on_device = self._on_device(hyperparameters)
             pairs = zip(hyperparameters, on_device, strict=True)
             hyperparameters = [value if tensor is None else 0.0 for value, tensor in pairs]
         numbers = list(map(float, hyperparameters))
-        self._update(
-            self._handle, grads, *zip(*batches, strict=True), numbers, on_device, list(frozen)
-        )
+        self._update(self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None)
         torch.autograd.graph.increment_version(self._written)
 
     def wait(self) -> None:

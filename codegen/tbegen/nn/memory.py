@@ -1,6 +1,7 @@
 """Allocates tables and their state."""
 
 import ctypes
+import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,18 +15,38 @@ _HUGE_PAGE = 2 << 20
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Uninitialised memory; on the CPU, on huge pages if the system offers them."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    advise_huge_pages(tensor)
-    return tensor
+    count = math.prod(shape)
+    if device.type != "cpu" or count * dtype.itemsize < _HUGE_PAGE // 2:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # Mapped rather than taken from malloc, whose recycled memory already has small pages. A last
+    # huge page is used if it would be at least half full.
+    size = max(count * dtype.itemsize, round(count * dtype.itemsize / _HUGE_PAGE) * _HUGE_PAGE)
+    try:
+        pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(
+            f"there is no room for a table of shape {list(shape)}, {size / 1e9:.1f} GB; use fewer "
+            "rows or a 16-bit dtype"
+        ) from None
+    address = torch.frombuffer(pages, dtype=torch.uint8).data_ptr()
+    start = -address % _HUGE_PAGE
+    _advise(address + start, size)
+    flat = torch.frombuffer(pages, dtype=dtype, count=count, offset=start)
+    return flat.new_empty(0).set_(flat.untyped_storage(), 0, tuple(shape))
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """For memory that came from elsewhere. The system then converts it in the background."""
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _advise(tensor.data_ptr() + skipped, tensor.nbytes - skipped)
+
+
+def _advise(address: int, size: int) -> None:
     """With small pages, nearly every lookup in a large table also misses the TLB."""
-    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        begin = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (tensor.data_ptr() + tensor.nbytes - begin) // mmap.PAGESIZE * mmap.PAGESIZE
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(begin), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+            ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
         )
 
 

@@ -16,6 +16,7 @@ from tbegen.spec.engine import Batch
 Lookups = Sequence[tuple[Batch, torch.Tensor]]
 
 _backward_id: Callable[[], int] = torch._C._current_graph_task_id
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 _NO_BACKWARD = -1
 
 
@@ -46,14 +47,12 @@ class _PendingStep:
 class Stepper:
     def __init__(self, apply: Callable[[Lookups], None], device: torch.device) -> None:
         self._apply = apply
-        self._pending: weakref.WeakValueDictionary[int, _PendingStep] = (
-            weakref.WeakValueDictionary()
-        )
+        self._pending: dict[int, weakref.ref[_PendingStep]] = {}  # by backward
         pending = self._pending  # the hook must not hold `self`, or tables would wait for the GC
 
         def on_gradient(anchor: torch.Tensor) -> None:
             anchor.grad = None
-            if step := pending.get(_backward_id()):
+            if (found := pending.get(_backward_id())) and (step := found()):
                 step.reached_anchor = True
 
         # On the tables' device, so that autograd orders the streams as it does for a parameter.
@@ -77,14 +76,19 @@ class Stepper:
         return torch.zeros_like(self.anchor)
 
     def _current_step(self) -> _PendingStep:
-        step = self._pending.get(_backward_id())
-        if step is None:
-            step = self._pending[_backward_id()] = _PendingStep(self._apply)
-            torch.autograd.Variable._execution_engine.queue_callback(step)
+        pending, backward = self._pending, _backward_id()
+        if (found := pending.get(backward)) and (step := found()):
+            return step
+        for earlier, found in list(pending.items()):
+            if found() is None:
+                pending.pop(earlier, None)
+        step = _PendingStep(self._apply)
+        pending[backward] = weakref.ref(step)
+        _after_backward(step)
         return step
 
     def _refuse_nested_backward(self, current: _PendingStep) -> None:
-        for other in list(self._pending.values()):
+        for other in filter(None, [found() for found in list(self._pending.values())]):
             if other is not current and other.recomputing_thread == threading.get_ident():
                 other.recomputing_thread = None
                 raise RuntimeError(

@@ -9,7 +9,7 @@ import inspect
 import math
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
@@ -67,8 +67,7 @@ class Declaration:
     states: Mapping[str, State]
 
 
-@functools.lru_cache(maxsize=256)
-def declaration(cls: type[Optimizer]) -> Declaration:
+def _declaration(cls: type[Optimizer]) -> Declaration:
     fields = _fields(cls)
     states = _states(cls, fields)
     for name in (*fields, *states):
@@ -90,6 +89,9 @@ def declaration(cls: type[Optimizer]) -> Declaration:
         raise _mistake(cls, f"use at most {MAX_HYPERPARAMETERS} floats and {MAX_STATES} states")
     options = {name: kind for name, kind in types.items() if kind is not float}
     return Declaration(hyperparameters, options, states)
+
+
+declaration: Callable[[type[Optimizer]], Declaration] = functools.lru_cache(256)(_declaration)
 
 
 def check_optimizer(optimizer: object) -> None:
