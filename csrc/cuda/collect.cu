@@ -17,8 +17,9 @@ TBEGEN_INLINE void record(const BatchArgs& args, const Feature& feature,
 }
 
 // A group of `lanes` lanes takes one bag.
-__global__ void __launch_bounds__(kBlock) collect_bags(const __grid_constant__ BatchArgs args,
-                                                       CollectTarget target, int lanes, bool mean) {
+__global__ void __launch_bounds__(kBlock, 1)
+    collect_bags(const __grid_constant__ BatchArgs args, CollectTarget target, int lanes,
+                 bool mean) {
   const Feature& feature = feature_of_block(args);
   const int64_t bag =
       int64_t(blockIdx.x - feature.first_block) * (kBlock / lanes) + threadIdx.x / lanes;
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kBlock) collect_bags(const __grid_constant__ B
   check_offsets(args);
 }
 
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     collect_ids(const __grid_constant__ BatchArgs args, CollectTarget target, int dim) {
   int position;
   if (const Feature* feature = locate_id(args, position)) {

@@ -79,7 +79,7 @@ TBEGEN_INLINE int table_of_key(const UpdateArgs& args, uint64_t key) {
 // Sums every slice but the first of each hot row. A warp takes a window of kSlice sorted entries.
 // At most one such slice starts in it, and belongs to the run that the window starts in.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock) sum_slices(const __grid_constant__ UpdateArgs args) {
+__global__ void __launch_bounds__(kBlock, 1) sum_slices(const __grid_constant__ UpdateArgs args) {
   const int window = int(thread_in_grid() / kWarp);
   if (window == 0 || window >= ceil_div(args.count, kSlice) || args.step->dropped) return;
   const int window_start = window * kSlice;

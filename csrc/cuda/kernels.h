@@ -6,6 +6,7 @@
 namespace tbegen::cuda {
 
 constexpr int kWarp = 32;
+// Kernels ask for one such block on a multiprocessor. With no figure, ptxas spills to fit more.
 constexpr int kBlock = 256;
 constexpr int kWarpsPerBlock = kBlock / kWarp;
 

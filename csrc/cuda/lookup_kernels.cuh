@@ -113,7 +113,7 @@ struct Pooler {
 
 // A lane group takes one tile of columns, of one bag or of kShortBags.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     pool_bags(const __grid_constant__ BatchArgs args, int bags_per_group,
               unsigned long long* skipped) {
   const Feature& feature = feature_of_block(args);
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kBlock)
 
 // Without pooling. Each lane finds one id's row, and then the warp copies those 32 rows.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     gather_rows(const __grid_constant__ BatchArgs args, int, unsigned long long* skipped) {
   Widths::choose(args.features[0].width, [&](auto width) {
     using W = decltype(width);
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kBlock)
 
 // A lane group takes one bag. `result` starts as zeros.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     sample_weight_gradient(const __grid_constant__ BatchArgs args, float* result) {
   const Feature& feature = feature_of_block(args);
   Widths::choose(feature.width, [&](auto width) {

@@ -98,12 +98,11 @@ class Row {
   TBEGEN_INLINE void rewrite(F&& f) const {
     each_tile([&](int tile, int column) {
       const Tile held = fetch(tile, column);
-      Writer writer{*this, column, 0, {}};
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        writer.index = i;
+      Tile out{};
+      unrolled<kVector>([&](auto i) {
+        const Writer<i> writer{*this, column, out};
         f(held.element(i), writer);
-      }
+      });
     });
   }
 
@@ -128,23 +127,23 @@ class Row {
   };
 
   // Gathers a tile's new values, and stores each pack once it is full.
+  template <int Index>
   struct Writer {
     const Row& row;
     int column;
-    int index;
-    Tile out;
+    Tile& out;
 
-    TBEGEN_INLINE void set_weight(float value) { write(out.weight, row.weight_, 0, value); }
+    TBEGEN_INLINE void set_weight(float value) const { write(out.weight, row.weight_, 0, value); }
 
     template <int Slot>
-    TBEGEN_INLINE void set(float value) {
+    TBEGEN_INLINE void set(float value) const {
       write(pack_at<Slot>(out.states), row.template state<Slot>(), Slot + 1, value);
     }
 
     template <class T>
     TBEGEN_INLINE void write(Pack<T, kVector>& pack, T* to, int stream, float value) const {
-      row.round_into(pack, index, value, stream, column + index);
-      if (index == kVector - 1) pack.store(to + column);
+      row.round_into(pack, Index, value, stream, column + Index);
+      if (Index == kVector - 1) pack.store(to + column);
     }
   };
 

@@ -62,7 +62,7 @@ TBEGEN_INLINE bool find_run(const UpdateArgs& args, int first, Run& run) {
 
 // A warp takes the runs that start in its tile of sorted entries, and deals them to lane groups.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock) update_rows(const __grid_constant__ UpdateArgs args) {
+__global__ void __launch_bounds__(kBlock, 1) update_rows(const __grid_constant__ UpdateArgs args) {
   using Optimizer = typename Config::Optimizer;
   __shared__ Run block_runs[kWarpsPerBlock][kWarp];
   if (args.step->dropped) return;
