@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "nvcc: needs NVIDIA's compiler, but no GPU")
+    config.addinivalue_line("markers", "backends(*names): runs on these back ends only")
     # Workers inherit the variable. Set it yourself to keep kernels from one run to the next.
     if "TBEGEN_CACHE_DIR" not in os.environ:
         cache = os.environ["TBEGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="tbegen-tests-")
@@ -61,6 +62,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(
             "backend", metafunc.config.getoption("backend") or available, indirect=True
         )
+
+
+def pytest_collection_modifyitems(items):
+    """A test that cannot apply to a back end is left out there, so that a skip stays a warning."""
+
+    def applies(item):
+        only = item.get_closest_marker("backends")
+        return only is None or item.callspec.params["backend"] in only.args
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture
