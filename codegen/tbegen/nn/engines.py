@@ -75,8 +75,9 @@ class NativeEngine:
         )
         weakref.finalize(self, ops._release, self._handle)
         self._ops = ops
-        self._lookup = ops._lookup.default
-        self._update = ops._update.default
+        # Without their Python wrappers, which a small batch would feel.
+        self._lookup = ops._lookup.default._op
+        self._update = ops._update.default._op
         self._written = [*storage.weights, *state]
         self._device = storage.step.device
         self._reads_tensors = plan.signature.targets != ("cpu",)

@@ -63,10 +63,12 @@ class FusedLookup:
 
 def save_batch(ctx: Any, batch: Batch) -> None:
     """Through autograd, which then raises if the caller changes a tensor before backward."""
+    indices, offsets, weights, ctx.batch_sizes = batch
     ctx.save_for_backward(
-        *(t.clone() if t is not None and t.is_inference() else t for t in batch[:3])
+        indices.clone() if indices.is_inference() else indices,
+        offsets.clone() if offsets.is_inference() else offsets,
+        weights.clone() if weights is not None and weights.is_inference() else weights,
     )
-    ctx.batch_sizes = batch.batch_sizes
 
 
 def saved_batch(ctx: Any) -> Batch:
@@ -111,4 +113,4 @@ class _Function(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             changed = ctx.updates != fused.updater.count
             weights_grad = sample_weight_gradient(fused.engine, batch, grad, changed)
-        return fused.stepper.stash(batch, grad), weights_grad, None, None
+        return fused.stepper.stash_from(ctx, batch, grad), weights_grad, None, None

@@ -35,7 +35,7 @@ class GroupReader:
 
     def read(self, group: Mapping[str, Any]) -> Sequence[Value]:
         given = self._given(group)
-        plain = all(type(value) is float for value in given)
+        plain = set(map(type, given)) == {float}
         if plain and self._last and self._last[0] == given:
             return self._last[1]
         changed = self.changed(group)

@@ -8,6 +8,7 @@ they been parameters. The step then runs when that backward has succeeded.
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ Lookups = Sequence[tuple[Batch, torch.Tensor]]
 
 _backward_id: Callable[[], int] = torch._C._current_graph_task_id
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
+_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 _NO_BACKWARD = -1
 
 
@@ -26,19 +28,21 @@ class _PendingStep:
     def __init__(self, apply: Callable[[Lookups], None]) -> None:
         self.apply = apply
         self.lookups: list[tuple[Batch, torch.Tensor]] = []
-        self.versions: list[tuple[int, int]] = []
+        self.watched: list[tuple[torch.Tensor, int]] = []  # with their versions
         self.reached_anchor = False
         self.recomputing_thread: int | None = None
 
     def __call__(self) -> None:
-        lookups, self.lookups, self.recomputing_thread = self.lookups, [], None
+        lookups, watched = self.lookups, self.watched
+        self.lookups, self.watched, self.recomputing_thread = [], [], None
         if not (self.reached_anchor and lookups):
             return
-        if self.versions != [_versions(*lookup) for lookup in lookups]:
-            raise RuntimeError(
-                "an embedding's gradient or per_sample_weights was changed in place before the "
-                "update could read it; have hooks return a new tensor instead"
-            )
+        for tensor, version in watched:
+            if tensor._version != version:
+                raise RuntimeError(
+                    "an embedding's gradient or per_sample_weights was changed in place before the "
+                    "update could read it; have hooks return a new tensor instead"
+                )
         if lookups[0][1].is_cuda:
             _hand_to_current_stream(lookups)
         self.apply(lookups)
@@ -47,6 +51,7 @@ class _PendingStep:
 class Stepper:
     def __init__(self, apply: Callable[[Lookups], None], device: torch.device) -> None:
         self._apply = apply
+        self._is_cpu = device.type == "cpu"
         self._pending: dict[int, weakref.ref[_PendingStep]] = {}  # by backward
         pending = self._pending  # the hook must not hold `self`, or tables would wait for the GC
 
@@ -68,12 +73,26 @@ class Stepper:
 
     def stash(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         """Call from a backward formula. Returns the anchor's gradient."""
+        self._keep(batch, grad)
+        return torch.zeros_like(self.anchor)
+
+    def stash_from(self, node: Any, batch: Batch, grad: torch.Tensor) -> torch.Tensor | None:
+        """The same for an eager formula whose first input is the anchor, and quicker on the CPU."""
+        if not self._is_cpu:
+            return self.stash(batch, grad)
+        if _will_run(node.next_functions[0][0]):
+            self._keep(batch, grad).reached_anchor = True
+        return None
+
+    def _keep(self, batch: Batch, grad: torch.Tensor) -> _PendingStep:
         step = self._current_step()
         if len(self._pending) > 1:
             self._refuse_nested_backward(step)
         step.lookups.append((batch, grad))
-        step.versions.append(_versions(batch, grad))
-        return torch.zeros_like(self.anchor)
+        step.watched.append((grad, grad._version))
+        if (weights := batch.per_sample_weights) is not None and not weights.is_inference():
+            step.watched.append((weights, weights._version))
+        return step
 
     def _current_step(self) -> _PendingStep:
         pending, backward = self._pending, _backward_id()
@@ -95,11 +114,6 @@ class Stepper:
                     "reentrant checkpointing runs a backward inside a backward, which would make "
                     "several optimizer steps; pass use_reentrant=False to checkpoint"
                 )
-
-
-def _versions(batch: Batch, grad: torch.Tensor) -> tuple[int, int]:
-    weights = batch.per_sample_weights
-    return grad._version, 0 if weights is None or weights.is_inference() else weights._version
 
 
 def _hand_to_current_stream(lookups: Lookups) -> None:
