@@ -8,7 +8,14 @@ A benchmark is a module of this package that is named in `BENCHMARKS`, and holds
 Flags, YAML, the terminal table, JSON, charts and comparisons follow from those two.
 """
 
+import importlib
+from typing import Any
+
 BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "memory": "measure the extra memory of building tables and of training steps",
 }
+
+
+def benchmark_module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")

@@ -50,6 +50,7 @@ class Contender:
     """None if backward updates the tables."""
     substitute: str = ""
     """The optimizer that it runs, if that is not the one asked for."""
+    is_peer: bool = False
 
 
 def fused(setup: Setup) -> Contender:
@@ -100,7 +101,7 @@ def fbgemm(setup: Setup) -> Contender:
         )
     except (AssertionError, AttributeError, NotImplementedError) as error:  # as a CPU wheel does
         raise Unavailable(f"it refuses this case ({str(error).strip()[:200]})") from None
-    return Contender(module.split_embedding_weights(), module)
+    return Contender(module.split_embedding_weights(), module, is_peer=True)
 
 
 def fbgemm_optimizer(optimizer: Optimizer, on_gpu: bool) -> dict[str, Any]:
@@ -172,4 +173,6 @@ class _Bags(torch.nn.ModuleList):
 
     def contender(self, optimizer: torch.optim.Optimizer, substitute: str = "") -> Contender:
         weights = [weight.detach() for weight in self.parameters()]
-        return Contender(weights, self, lambda ids: ids.by_table(len(self)), optimizer, substitute)
+        is_peer = not isinstance(optimizer, SparseOptimizer)
+        split = functools.partial(Ids.by_table, tables=len(self))
+        return Contender(weights, self, split, optimizer, substitute, is_peer)

@@ -1,7 +1,7 @@
-"""Results as a table for the terminal."""
+"""Results as text."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -9,36 +9,66 @@ from rich.table import Column, Table
 
 from tbegen.benchmark.results import Measurement, Results
 
+Row = list[str]
+
 
 def show(results: Results) -> None:
-    if not results.measurements:
-        return
-    print(headline(results))
-    print_table(_table(results))
-    first = results.measurements[0].contender
-    if any(len(each.samples) > 1 for each in results.measurements):
-        print("Each figure is a median, ± half of the range between the quartiles.")
-    if any(map(results.ratio, results.measurements)):
-        print(f"A ratio of 2 means that {first} does twice as well.")
-    print(*results.notes, sep="\n")
+    if results.measurements:
+        print(headline(results))
+        print_table(*tabulate(results), labels=2)
+    for line in footnotes(results):
+        print(line)
 
 
 def headline(results: Results) -> str:
-    hardware = results.environment.get("hardware", {})
-    versions = results.environment.get("versions", {})
-    parts = [hardware.get("cpu"), *dict.fromkeys(hardware.get("gpus", []))]
-    parts += [f"torch {versions.get('torch')}"]
+    hardware, versions = results.environment["hardware"], results.environment["versions"]
+    parts = [hardware["cpu"], *dict.fromkeys(hardware["gpus"]), f"torch {versions['torch']}"]
     parts += [f"{name} {value}" for name, value in results.facts.items()]
     return f"{results.benchmark}: {', '.join(map(str, parts))}"
 
 
-def new_table(left: Iterable[str], right: Iterable[str]) -> Table:
-    columns = [*map(Column, left), *(Column(name, justify="right") for name in right)]
-    return Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+def footnotes(results: Results) -> list[str]:
+    lines = []
+    if any(len(each.samples) > 1 for each in results.measurements):
+        lines.append("Each figure is a median, ± half of the range between the quartiles.")
+    if any(map(results.ratio, results.measurements)):
+        first = results.measurements[0].contender
+        lines.append(f"A ratio of 2 means that {first} does twice as well.")
+    return lines + results.notes
 
 
-def print_table(table: Table) -> None:
+def tabulate(results: Results) -> tuple[Row, list[Row]]:
+    """Headings, then a row for each case and contender, then the contenders' mean ratios."""
+    found = {each.key: each for each in results.measurements}
+    labels = list(dict.fromkeys(key[:2] for key in found))
+    compared = [each for each in results.measurements if results.ratio(each)]
+    has_means = len({each.case for each in compared}) > 1
+    others = list(dict.fromkeys(each.contender for each in compared)) if has_means else []
+
+    headings = ["case", "contender"]
+    rows = [[*label] for label in labels] + [["geometric mean", name] for name in others]
+    for metric, unit in {each.metric: each.unit for each in results.measurements}.items():
+        own = [found.get((*label, metric)) for label in labels]
+        means = [_mean_ratio(results, metric, name) for name in others]
+        columns = {
+            f"{metric} {unit}": [*map(median, own)],
+            "ratio": [ratio(each and results.ratio(each)) for each in own] + means,
+            "floor": [*map(_floor, own)],
+        }
+        for heading, cells in columns.items():
+            if any(cells):
+                headings.append(heading)
+                for row, cell in zip(rows, cells + [""] * len(others), strict=False):
+                    row.append(cell)
+    return headings, rows
+
+
+def print_table(headings: Row, rows: Sequence[Row], labels: int) -> None:
     """At its full width, since a cut or folded number is worse than a long line."""
+    columns = [Column(h, justify="left" if i < labels else "right") for i, h in enumerate(headings)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for index, (case, *cells) in enumerate(rows):
+        table.add_row("" if index and rows[index - 1][0] == case else case, *cells)
     Console(width=1000, markup=False, emoji=False, highlight=False).print(table)
 
 
@@ -46,56 +76,24 @@ def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
-def _table(results: Results) -> Table:
-    found = {each.key: each for each in results.measurements}
-    rows = list(dict.fromkeys(key[:2] for key in found))
-    columns: dict[str, list[Measurement]] = {}
-    for each in results.measurements:
-        columns.setdefault(each.metric, []).append(each)
-    cases = list(dict.fromkeys(case for case, _ in rows))
-    others = list(dict.fromkeys(name for _, name in rows))[1:] if len(cases) > 1 else []
-
-    headings: list[str] = []
-    cells: list[list[str]] = []
-    for metric, measurements in columns.items():
-        own = [found.get((*row, metric)) for row in rows]
-        means = [_mean_ratio(results, measurements, name) for name in others]
-        candidates = {
-            f"{metric} {measurements[0].unit}": [_median(each) for each in own],
-            "ratio": [_ratio(each and results.ratio(each)) for each in own] + means,
-            "floor": [_floor(each) for each in own],
-        }
-        for heading, column in candidates.items():
-            if any(column):
-                headings.append(heading)
-                cells.append(column + [""] * len(others))
-
-    table = new_table(["case", "contender"], headings)
-    labels = [*rows, *(("geometric mean", name) for name in others)]
-    for index, (case, name) in enumerate(labels):
-        is_new = index == 0 or labels[index - 1][0] != case
-        table.add_row(case if is_new else "", name, *(column[index] for column in cells))
-    return table
-
-
-def _median(measurement: Measurement | None) -> str:
+def median(measurement: Measurement | None) -> str:
     if measurement is None:
         return ""
     spread = f" ±{measurement.spread:3.0%}" if len(measurement.samples) > 1 else ""
     return amount(measurement.median) + spread
 
 
-def _ratio(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.2f}"
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
 
 
 def _floor(measurement: Measurement | None) -> str:
-    if measurement is None or measurement.floor is None:
+    if measurement is None or not measurement.floor or not measurement.median:
         return ""
     return f"{amount(measurement.floor)} ({measurement.floor / measurement.median:3.0%})"
 
 
-def _mean_ratio(results: Results, measurements: Sequence[Measurement], contender: str) -> str:
-    own = (results.ratio(each) for each in measurements if each.contender == contender)
-    ratios = [ratio for ratio in own if ratio is not None]
-    return _ratio(statistics.geometric_mean(ratios) if ratios else None)
+def _mean_ratio(results: Results, metric: str, contender: str) -> str:
+    own = (each for each in results.measurements if each.key[1:] == (contender, metric))
+    ratios = list(filter(None, map(results.ratio, own)))
+    return ratio(statistics.geometric_mean(ratios) if ratios else None)

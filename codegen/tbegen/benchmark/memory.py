@@ -2,7 +2,6 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import attrs
 import torch
@@ -10,8 +9,8 @@ import torch
 from tbegen.benchmark import options
 from tbegen.benchmark.batches import make_batches
 from tbegen.benchmark.groups import KernelOptions, MachineOptions
-from tbegen.benchmark.peak import Peak
-from tbegen.benchmark.results import Measurement, Recorder
+from tbegen.benchmark.peak import Peak, in_megabytes
+from tbegen.benchmark.results import Recorder
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.nn import TableBatchedEmbedding
 from tbegen.spec.validation import DTYPES
@@ -32,14 +31,14 @@ def run(config: Config, recorder: Recorder) -> None:
         for dtype in config.kernel.dtype:
             # In a new process, because kernels keep their scratch memory for the next step.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                sizes = pool.submit(_measure, options.nested(config), workload, dtype).result()
+                sizes = pool.submit(_measure, options.to_yaml(config), workload, dtype).result()
             for metric, size in sizes.items():
-                recorder.add(Measurement(workload.name, f"tbegen {dtype}", metric, [size], "MB"))
+                recorder.add(in_megabytes(workload.name, f"tbegen {dtype}", metric, size))
     recorder.note("building and step are the peak beyond the tables; a step's includes its output.")
 
 
-def _measure(data: dict[str, Any], workload: Workload, dtype: str) -> dict[str, float]:
-    config = options.restore(Config, data)
+def _measure(text: str, workload: Workload, dtype: str) -> dict[str, float]:
+    config = options.from_yaml(Config, text)
     with config.machine.applied() as device:
         # A tiny run first, so that the library and the threads are not counted.
         _sizes(attrs.evolve(workload, rows=(8,), batch_size=1, replay=None), config, dtype, device)

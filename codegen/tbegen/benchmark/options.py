@@ -7,6 +7,7 @@ class with `from_node` and `to_plain` reads and prints itself.
 
 import argparse
 import io
+import re
 import tempfile
 import types
 import typing
@@ -94,19 +95,19 @@ def nested(config: object) -> dict[str, Any]:
     return {group.__name__: _plain(getattr(config, name)) for name, group in groups.items()}
 
 
-def restore(config: type[T], data: Mapping[str, Any]) -> T:
-    """The inverse of `nested`, for another process: a user's optimizer class may not pickle."""
+def from_yaml(config: type[T], text: str) -> T:
+    """The inverse of `to_yaml`, for another process: a user's optimizer class may not pickle."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.yaml")
-        path.write_text(to_yaml(data), encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
         return resolve(config, path, {})
 
 
-def to_yaml(data: Mapping[str, Any]) -> str:
+def to_yaml(config: object) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(data, text)
+    yaml.dump(nested(config), text)
     return text.getvalue()
 
 
@@ -171,7 +172,9 @@ def _flag_node(field: "attrs.Attribute[Any]", words: list[str]) -> Node:
     node = _Flag(Path(f"--{field.name}"), 0, field.name, words[0] or "null", "plain")
     if typing.get_origin(field.type) is not tuple:
         return node
-    members = [attrs.evolve(node, value=part.strip()) for part in ",".join(words).split(",")]
+    # A comma before a comparison belongs to a requirement such as numpy>=1,<3.
+    parts = re.split(r",(?![<>=!~])", ",".join(words))
+    members = [attrs.evolve(node, value=part.strip()) for part in parts if part.strip()]
     return attrs.evolve(node, value=members, kind="list")
 
 

@@ -44,6 +44,14 @@ class Measurement:
     unit: str = attrs.field(default="ms", validator=_is_text)
     floor: float | None = attrs.field(default=None, converter=attrs.converters.optional(float))
     """The time that the bytes which must move would take at the copy bandwidth."""
+    resolution: float = attrs.field(default=0.0, converter=float)
+    """A difference this small means nothing."""
+    is_peer: bool = attrs.field(default=False, converter=bool)
+    """Of another project's code, which cannot make a comparison fail."""
+
+    @property
+    def is_rate(self) -> bool:
+        return self.unit.endswith("/s")
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -68,7 +76,7 @@ class Measurement:
         if not self.median or not other.median:
             return None
         ratio = self.median / other.median
-        return 1 / ratio if self.unit.endswith("/s") else ratio
+        return 1 / ratio if self.is_rate else ratio
 
 
 @attrs.define
@@ -102,6 +110,9 @@ class Results:
             if version == VERSION:
                 fields = attrs.fields_dict(Measurement)
                 found = [Measurement(**{f: e[f] for f in fields}) for e in data["measurements"]]
+                hardware, versions = (data["environment"][key] for key in ("hardware", "versions"))
+                if not (found and versions["torch"] and {"cpu", "gpus"} <= hardware.keys()):
+                    raise ValueError
                 return cls(**data | {"measurements": found})
         except OSError as error:
             raise SpecError(f"{path}: {error.strerror}; {remedy}") from None

@@ -83,7 +83,8 @@ def _run_workload(workload: Workload, config: Config, bandwidth: float, recorder
         for metric, (start, end) in phases.items():
             samples = [clock.milliseconds(m[start], m[end]) for m in marks[name][options.warmup :]]
             floor = 1e3 * traffic[metric] / bandwidth if metric in traffic else None
-            recorder.add(Measurement(workload.name, name, metric, samples, floor=floor))
+            key = workload.name, name, metric
+            recorder.add(Measurement(*key, samples, floor=floor, is_peer=contender.is_peer))
 
 
 def _contenders(workload: Workload, config: Config, recorder: Recorder) -> dict[str, Contender]:

@@ -1,16 +1,17 @@
 """Run a benchmark, draw its results, or compare two runs."""
 
 import argparse
-import importlib
 import sys
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-from tbegen.benchmark import BENCHMARKS, display, environment, options
+from tbegen.benchmark import BENCHMARKS, benchmark_module, display, environment, options
+from tbegen.benchmark.compare import DEFAULT_THRESHOLD, compare
+from tbegen.benchmark.report import write_report
 from tbegen.benchmark.results import Disagreement, Recorder, Results, require_writable
+from tbegen.errors import SpecError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +21,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command.add_argument(
             "-o", "--output", type=Path, metavar="FILE", help="also write the results as JSON"
         )
-        options.add_flags(command, _module(name).Config)
+        options.add_flags(command, benchmark_module(name).Config)
         command.set_defaults(action=_measure, benchmark=name)
+
+    command = commands.add_parser("report", help="draw SVG charts and a Markdown page from JSON")
+    command.add_argument("results", type=Path, nargs="+", help="files that --output wrote")
+    command.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="where to, if not beside each file"
+    )
+    command.set_defaults(action=_report)
+
+    command = commands.add_parser("compare", help="exit with 1 if the second run has regressed")
+    command.add_argument("before", type=Path, help="a file that --output wrote")
+    command.add_argument("after", type=Path, help="another, of the same configuration")
+    command.add_argument(
+        "--threshold",
+        type=float,
+        default=DEFAULT_THRESHOLD,
+        help="the share by which a figure may worsen, beyond the noise (default: %(default)s)",
+    )
+    command.set_defaults(action=_compare)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,15 +48,11 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _module(name: str) -> Any:
-    return importlib.import_module(f"tbegen.benchmark.{name}")
-
-
 def _measure(args: argparse.Namespace) -> int:
-    module = _module(args.benchmark)
+    module = benchmark_module(args.benchmark)
     config = options.resolve(module.Config, args.yaml_config, vars(args))
     if args.print_config:
-        print(options.to_yaml(options.nested(config)), end="")
+        print(options.to_yaml(config), end="")
         return 0
     if args.output:
         require_writable(args.output)
@@ -57,3 +72,19 @@ def _measure(args: argparse.Namespace) -> int:
     if args.output:
         results.save(args.output)
     return 0
+
+
+def _report(args: argparse.Namespace) -> int:
+    loaded = {path: Results.load(path) for path in args.results}
+    if args.output and len({path.stem for path in loaded}) < len(loaded):
+        raise SpecError("two files have one name, as their charts would; rename one of them")
+    for path, results in loaded.items():
+        display.show(results)
+        print(*write_report(results, args.output or path.parent, path.stem), sep="\n")
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    comparison = compare(Results.load(args.before), Results.load(args.after), args.threshold)
+    comparison.show()
+    return 1 if comparison.regressions else 0

@@ -1,0 +1,19 @@
+"""Try a candidate torch in a clean environment, and exit with 1 unless it is safe to move to."""
+
+import argparse
+
+from tbegen.benchmark import options
+from tbegen.benchmark.qualify import Config, qualify
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    options.add_flags(parser, Config)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = options.resolve(Config, args.yaml_config, vars(args))
+    if args.print_config:
+        print(options.to_yaml(config), end="")
+        return 0
+    return 0 if qualify(config) else 1

@@ -1,0 +1,33 @@
+"""Runs `tbegen bench` in this process, at sizes that take no time."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+from tbegen.benchmark import timing
+from tbegen.benchmark.results import Measurement, Results
+from tbegen.cli import main
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY = ["--max_rows", "50", "--max_batch_size", "4", "--batches", "3", "--warmup", "1"]
+ENVIRONMENT = {"hardware": {"cpu": "a CPU", "gpus": []}, "versions": {"torch": "2.13.0"}}
+
+
+def bench(*words):
+    with mock.patch.object(timing, "COPY_BYTES", 2**20):
+        return main(["bench", *map(str, words)])
+
+
+def measure(folder, *words):
+    """The run's JSON, and its measurements by case, contender and metric."""
+    path = folder / "results.json"
+    assert bench(*words, "--output", path) == 0
+    data = json.loads(path.read_text())
+    return data, {(m["case"], m["contender"], m["metric"]): m for m in data["measurements"]}
+
+
+def saved(path, samples, **fields):
+    """A results file, from the samples of each (case, contender, metric)."""
+    found = [Measurement(*key, values, **fields) for key, values in samples.items()]
+    Results("tbe", {}, ENVIRONMENT, measurements=found).save(path)
+    return path

@@ -1,0 +1,104 @@
+import itertools
+import random
+from xml.etree import ElementTree
+
+import pytest
+from bench_support import TINY, bench, saved
+
+from tbegen.benchmark import timing
+from tbegen.nn import TableBatchedEmbedding
+
+STEP = ("uniform", "tbegen", "step")
+
+
+@pytest.fixture
+def simulated_run(tmp_path, monkeypatch):
+    """The whole benchmark, on a clock that advances only by what lookups are said to cost."""
+    noise, numbers, now = random.Random(0), itertools.count(), [0.0]
+    forward = TableBatchedEmbedding.forward
+
+    def tick(_):
+        now[0] += 1e-5
+        return now[0]
+
+    def run(cost):
+        def costly(*arguments):
+            now[0] += cost * noise.lognormvariate(0, 0.1) * noise.choice([1] * 9 + [5])
+            return forward(*arguments)
+
+        monkeypatch.setattr(TableBatchedEmbedding, "forward", costly)
+        path = tmp_path / f"{next(numbers)}.json"
+        flags = ["--workloads", "small", "--contenders", "tbegen", "--backend", "reference"]
+        assert bench("tbe", *TINY, *flags, "--batches", "24", "--output", path) == 0
+        return path
+
+    monkeypatch.setattr(timing.Clock, "mark", tick)
+    return run
+
+
+def test_compare_passes_two_runs_of_the_same_code_and_flags_a_planted_slowdown(
+    simulated_run, capsys
+):
+    first, second, slower = simulated_run(1e-3), simulated_run(1e-3), simulated_run(1.5e-3)
+    assert bench("compare", first, second) == bench("compare", second, first) == 0
+    assert bench("compare", slower, first) == 0
+    assert bench("compare", first, slower, "--threshold", "0.6") == 0
+    capsys.readouterr()
+    assert bench("compare", first, slower) == 1
+    flagged = [line for line in capsys.readouterr().out.splitlines() if "REGRESSION" in line]
+    assert [line.split("tbegen")[1].split()[0] for line in flagged] == ["forward", "step"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fields", "status"),
+    [
+        ([99, 100, 101], [119, 120, 121], {}, 1),
+        ([70, 100, 130], [90, 120, 150], {}, 0),
+        ([100], [200], {"unit": "rows/s"}, 0),
+        ([200], [100], {"unit": "rows/s"}, 1),
+        ([100], [200], {"is_peer": True}, 0),
+        ([0], [3], {"resolution": 8}, 0),
+        ([0], [30], {"resolution": 8}, 1),
+    ],
+)
+def test_what_counts_as_a_regression(tmp_path, before, after, fields, status):
+    first = saved(tmp_path / "a.json", {STEP: before}, **fields)
+    assert bench("compare", first, saved(tmp_path / "b.json", {STEP: after}, **fields)) == status
+
+
+def test_runs_with_nothing_in_common_do_not_pass(tmp_path, capsys):
+    other = saved(tmp_path / "b.json", {("zipf", "tbegen", "step"): [1]})
+    assert bench("compare", saved(tmp_path / "a.json", {STEP: [1]}), other) == 2
+    assert "no measurement in common" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("{", "", "not benchmark results"),
+        ("7.0", "NaN", "not benchmark results"),
+        ('"hardware"', '"other"', "not benchmark results"),
+        ('"version": 1', '"version": 2', "its version is 2"),
+    ],
+)
+def test_a_damaged_file_is_refused(tmp_path, capsys, old, new, message):
+    path = saved(tmp_path / "a.json", {STEP: [7]})
+    path.write_text(path.read_text().replace(old, new))
+    assert bench("report", path) == bench("compare", path, path) == 2
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_report_draws_bars_in_proportion_and_tabulates_the_geometric_mean(tmp_path):
+    times = {"<a>": (1, 2), "b": (5, 40)}
+    samples = {
+        (case, name, "step"): [time]
+        for case, pair in times.items()
+        for name, time in zip(("tbegen", "fbgemm"), pair, strict=True)
+    }
+    assert bench("report", saved(tmp_path / "run.json", samples), "-o", tmp_path / "charts") == 0
+    svg = ElementTree.parse(tmp_path / "charts/run-step.svg")
+    widths = [float(bar.get("width")) for bar in svg.findall("{*}rect")[1:]]
+    assert [widths[1] / widths[0], widths[3] / widths[2]] == [2, 8]
+    assert {"<a>", "40.0 (8.0x)"} <= {text.text for text in svg.findall("{*}text")}
+    assert "| geometric mean | fbgemm |  | 4.00 |" in (tmp_path / "charts/run.md").read_text()
