@@ -216,6 +216,15 @@ def test_a_move_keeps_everything(backend, mode, move):
     assert_continue_alike(backend, module, trained(ADAM, backend, **mode))
 
 
+@MODES
+def test_tables_on_huge_pages_can_be_copied_saved_and_moved(backend, mode):
+    tables = [Table(40_000, 16), Table(40_000, 7)]
+    module, twin = (ADAM.module(backend, tables, **mode) for _ in range(2))
+    module.load_state_dict(through_safetensors(module.state_dict()))
+    module = through_torch_save(copy.deepcopy(module), weights_only=False)
+    assert_continue_alike(backend, module, twin.share_memory(), tables)
+
+
 @pytest.mark.backends("cpu")
 def test_share_memory_shares_state_and_counters_too(backend):
     state = ADAM.module(backend).share_memory().state_dict()

@@ -35,6 +35,22 @@ def test_tables_are_freed_without_the_garbage_collector(backend, kit, changes):
         gc.enable()
 
 
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize(
+    "keep", [lambda out: out, lambda out: out[1:], torch.Tensor.untyped_storage]
+)
+def test_a_large_output_is_not_reused_while_anything_holds_it(backend, keep):
+    module, size = UNPOOLED.module(backend, [Table(2, 16)]), 600_000
+    module.weights()[0][0], module.weights()[0][1] = 1, 2
+    offsets = torch.tensor([0, size], device=backend.device)
+    with torch.no_grad():
+        kept = keep(module(offsets.new_zeros(size), offsets))
+        for _ in range(3):
+            assert (module(offsets.new_ones(size), offsets) == 2).all()
+    values = kept if isinstance(kept, torch.Tensor) else module.weights()[0].new().set_(kept)
+    assert (values == 1).all()
+
+
 def with_peak(backend, action):
     """The action's result, and the most bytes that it had in use beyond those at its start."""
     if backend.device == "cuda":

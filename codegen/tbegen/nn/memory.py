@@ -32,7 +32,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     start = -address % _HUGE_PAGE
     _advise(address + start, size)
     flat = torch.frombuffer(pages, dtype=dtype, count=count, offset=start)
-    return flat.new_empty(0).set_(flat.untyped_storage(), 0, tuple(shape))
+    return flat.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
