@@ -103,7 +103,7 @@ def test_each_benchmark_has_help_and_defaults_that_read_back(name, capsys):
     assert "--yaml_config" in capsys.readouterr().out
     kind = benchmark_module(name).Config
     config = options.resolve(kind, None, {})
-    assert options.from_yaml(kind, options.to_yaml(config)) == config
+    assert options.restore(kind, options.nested(config)) == config
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("bench/**/*.yaml")), ids=lambda path: path.name)

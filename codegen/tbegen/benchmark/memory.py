@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import attrs
 import torch
@@ -31,14 +32,14 @@ def run(config: Config, recorder: Recorder) -> None:
         for dtype in config.kernel.dtype:
             # In a new process, because kernels keep their scratch memory for the next step.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                sizes = pool.submit(_measure, options.to_yaml(config), workload, dtype).result()
+                sizes = pool.submit(_measure, options.nested(config), workload, dtype).result()
             for metric, size in sizes.items():
                 recorder.add(in_megabytes(workload.name, f"tbegen {dtype}", metric, size))
     recorder.note("building and step are the peak beyond the tables; a step's includes its output.")
 
 
-def _measure(text: str, workload: Workload, dtype: str) -> dict[str, float]:
-    config = options.from_yaml(Config, text)
+def _measure(data: dict[str, Any], workload: Workload, dtype: str) -> dict[str, float]:
+    config = options.restore(Config, data)
     with config.machine.applied() as device:
         # A tiny run first, so that the library and the threads are not counted.
         _sizes(attrs.evolve(workload, rows=(8,), batch_size=1, replay=None), config, dtype, device)

@@ -95,19 +95,19 @@ def nested(config: object) -> dict[str, Any]:
     return {group.__name__: _plain(getattr(config, name)) for name, group in groups.items()}
 
 
-def from_yaml(config: type[T], text: str) -> T:
-    """The inverse of `to_yaml`, for another process: a user's optimizer class may not pickle."""
+def restore(config: type[T], data: Mapping[str, Any]) -> T:
+    """The inverse of `nested`, for another process: a user's optimizer class may not pickle."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.yaml")
-        path.write_text(text, encoding="utf-8")
+        path.write_text(to_yaml(data), encoding="utf-8")
         return resolve(config, path, {})
 
 
-def to_yaml(config: object) -> str:
+def to_yaml(data: Mapping[str, Any]) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(nested(config), text)
+    yaml.dump(data, text)
     return text.getvalue()
 
 

@@ -52,7 +52,7 @@ def _measure(args: argparse.Namespace) -> int:
     module = benchmark_module(args.benchmark)
     config = options.resolve(module.Config, args.yaml_config, vars(args))
     if args.print_config:
-        print(options.to_yaml(config), end="")
+        print(options.to_yaml(options.nested(config)), end="")
         return 0
     if args.output:
         require_writable(args.output)

@@ -14,6 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = options.resolve(Config, args.yaml_config, vars(args))
     if args.print_config:
-        print(options.to_yaml(config), end="")
+        print(options.to_yaml(options.nested(config)), end="")
         return 0
     return 0 if qualify(config) else 1
