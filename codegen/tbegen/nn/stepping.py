@@ -18,7 +18,7 @@ Lookups = Sequence[tuple[Batch, torch.Tensor]]
 
 _backward_id: Callable[[], int] = torch._C._current_graph_task_id
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
-_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+_will_run = torch._C._will_engine_execute_node
 _NO_BACKWARD = -1
 
 
