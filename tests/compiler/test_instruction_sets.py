@@ -1,0 +1,53 @@
+"""The CPU kernels' code for processors other than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tbegen
+from tbegen import resources
+from tbegen.compiler import plan, render
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
+
+# Without F16C, float16 is converted by bit tricks. Check them on every value, and at every tie.
+CONVERSIONS = """
+import torch, tbegen
+halves = torch.arange(-2**15, 2**15).short().view(torch.float16)
+emb = tbegen.TableBatchedEmbedding(
+        [tbegen.Table(2**15, 2)], tbegen.optim.SGD(lr=1), pooling="none", dtype=torch.float16,
+        stochastic_rounding=False)
+ids, offsets = torch.arange(2**15), torch.tensor([0, 2**15])
+same = lambda a, b: torch.testing.assert_close(a.flatten(), b, rtol=0, atol=0, equal_nan=True)
+emb.weights()[0].view(-1).copy_(halves)
+same(emb(ids, offsets), halves.float())
+ties = (halves.float() + halves.roll(1).float()) / 2
+for values in (ties, ties * (1 + 2**-20), ties * (1 - 2**-20), ties * 3, ties / 3):
+    emb.weights()[0].zero_()
+    emb(ids, offsets).backward(-values.view(-1, 2))
+    same(emb.weights()[0], values.half())
+"""
+
+
+def test_a_baseline_processor_converts_float16_as_torch_does():
+    environment = os.environ | {"TBEGEN_MARCH": "x86-64"}
+    done = subprocess.run(
+        [sys.executable, "-c", CONVERSIONS], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_kernels_compile_for_avx512_without_warnings(tmp_path):
+    signature = tbegen.Signature(
+        tbegen.optim.PartialRowwiseAdam(), dims=[3, 32], dtype=torch.float16
+    )
+    for name, text in render(plan(signature)).items():
+        (tmp_path / name).write_text(text)
+    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-march=skylake-avx512"]
+    command = [os.environ.get("CXX", "c++"), *flags, f"-I{resources.ROOT / 'csrc'}"]
+    subprocess.run([*command, "-S", "cpu_kernels.cpp"], cwd=tmp_path, check=True)
+    assert "zmm" in (tmp_path / "cpu_kernels.s").read_text()
