@@ -88,10 +88,15 @@ def plan_stages(output: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         }
 
     def benchmark(name: str) -> Stage:
-        files = ["--yaml_config", HERE / f"{name}.yaml", "--output", output / f"{name}.json"]
+        files: list[Word] = [
+            "--yaml_config",
+            HERE / f"{name}.yaml",
+            "--output",
+            output / f"{name}.json",
+        ]
         return Stage(name, 30, {"bench": [*tbegen, "bench", "tbe", *files, *small]})
 
-    builds = {name: [*tbegen, "build", path, "--report"] for name, path in specs.items()}
+    builds = {name: [*tbegen, "build", str(path), "--report"] for name, path in specs.items()}
     return [
         Stage("machine", 25, machine),
         Stage("build", 90, {**builds}),

@@ -70,6 +70,13 @@ def test_a_contender_that_computes_something_else_is_not_timed(tmp_path, monkeyp
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("shape", ["rows: 4_000_000_000", "rows: 1, bag_size: 4_000_000_000"])
+def test_a_workload_that_cannot_fit_in_memory_is_refused(tmp_path, capsys, shape):
+    (mine := tmp_path / "mine.yaml").write_text(f"{{name: vast, dim: 4096, {shape}}}")
+    assert bench("tbe", "--custom_workloads", mine) == 2
+    assert "of vast need" in capsys.readouterr().err
+
+
 def test_contenders_take_turns_and_go_first_in_rotation():
     order = " ".join(f"{name}{batch}" for name, batch in timing.in_turn("ab", range(5), 2))
     assert order == "a0 a1 b0 b1 b2 b3 a2 a3 a4 b4"

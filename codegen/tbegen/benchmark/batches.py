@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from tbegen.benchmark.peak import require_room
 from tbegen.benchmark.workloads import Workload
 from tbegen.errors import SpecError
 
@@ -40,6 +41,9 @@ def make_batches(workload: Workload, count: int, seed: int) -> list[Ids]:
     if workload.replay is not None:
         recorded = _cut(_replayed(workload, workload.replay), workload.batch_size, count)
         return [recorded[index % len(recorded)] for index in range(count)]
+    ids = count * workload.batch_size * sum(workload.for_each_table(workload.bag_size))
+    remedy = "use fewer batches, or set max_batch_size"
+    require_room(f"the ids of {workload.name}", 16 * ids, torch.device("cpu"), remedy)
     generator = torch.Generator().manual_seed(seed)
     tables = []
     for table, bag_size in zip(

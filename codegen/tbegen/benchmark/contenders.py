@@ -13,6 +13,7 @@ from tbegen.benchmark.batches import Ids
 from tbegen.nn import SparseOptimizer, TableBatchedEmbedding
 from tbegen.spec import Optimizer, Table
 
+_PATTERN_ROWS = 4099
 _FBGEMM_OPTIMIZERS = {
     optim.SGD: "EXACT_SGD",
     optim.Adagrad: "EXACT_ADAGRAD",
@@ -120,6 +121,21 @@ CONTENDERS: dict[str, Callable[[Setup], Contender]] = {
     "unfused": unfused,
     "sparse_optimizer": torch_with_sparse_optimizer,
 }
+
+
+def fill_rows(
+    rows: torch.Tensor, table: Table, seed: int, first_row: int = 0, first_column: int = 0
+) -> None:
+    """Gives a table, or a part of it, the values that it has in every contender.
+
+    They repeat, because copying a block is far quicker than drawing them all.
+    """
+    block = torch.empty(min(table.rows, _PATTERN_ROWS), table.dim)
+    block.uniform_(-0.01, 0.01, generator=torch.Generator().manual_seed(seed))
+    block = block.roll(-first_row, 0).narrow(1, first_column, rows.shape[1]).to(rows)
+    whole = len(rows) // len(block)
+    rows[: whole * len(block)].view(whole, *block.shape).copy_(block)
+    rows[whole * len(block) :] = block[: len(rows) % len(block)]
 
 
 def _module(setup: Setup, optimizer: Optimizer | None) -> TableBatchedEmbedding:

@@ -52,7 +52,7 @@ def tabulate(results: Results) -> tuple[Row, list[Row]]:
         means = [_mean_ratio(results, metric, name) for name in others]
         columns = {
             f"{metric} {unit}": [*map(median, own)],
-            "ratio": [ratio(each and results.ratio(each)) for each in own] + means,
+            "ratio": [ratio(results.ratio(each)) if each else "" for each in own] + means,
             "floor": [*map(_floor, own)],
         }
         for heading, cells in columns.items():

@@ -169,7 +169,7 @@ def _flag_keywords(field: "attrs.Attribute[Any]") -> dict[str, Any]:
 def _flag_node(field: "attrs.Attribute[Any]", words: list[str]) -> Node:
     if _needs_a_file(field.type):
         return read_yaml(words[0])
-    node = _Flag(Path(f"--{field.name}"), 0, field.name, words[0] or "null", "plain")
+    node: Node = _Flag(Path(f"--{field.name}"), 0, field.name, words[0] or "null", "plain")
     if typing.get_origin(field.type) is not tuple:
         return node
     # A comma before a comparison belongs to a requirement such as numpy>=1,<3.

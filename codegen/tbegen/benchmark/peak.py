@@ -1,6 +1,7 @@
-"""The peak memory of a stretch of work."""
+"""The peak memory of a stretch of work, and whether a case fits in memory at all."""
 
 import ctypes
+import os
 import re
 from pathlib import Path
 
@@ -42,3 +43,15 @@ class Peak:
 def in_megabytes(case: str, contender: str, metric: str, size: float) -> Measurement:
     # Resident memory moves by a few huge pages from run to run.
     return Measurement(case, contender, metric, [size], "MB", resolution=8)
+
+
+def require_room(what: str, size: int, device: torch.device, remedy: str) -> None:
+    """Linux would grant the memory, and then kill the process without a word."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    if size > total:
+        raise SpecError(
+            f"{what} need {size / 1e9:,.1f} GB, and the {device.type} has {total / 1e9:,.1f} GB; "
+            + remedy
+        )

@@ -11,9 +11,10 @@ import torch
 from tbegen import compiler
 from tbegen.benchmark import timing
 from tbegen.benchmark.batches import Ids, make_batches
-from tbegen.benchmark.contenders import CONTENDERS, Contender, Setup, Unavailable
+from tbegen.benchmark.contenders import CONTENDERS, Contender, Setup, Unavailable, fill_rows
 from tbegen.benchmark.groups import KernelOptions, MachineOptions, TimingOptions
 from tbegen.benchmark.options import option
+from tbegen.benchmark.peak import require_room
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.errors import SpecError
@@ -21,8 +22,6 @@ from tbegen.spec import Signature, Table
 from tbegen.spec.validation import DTYPES
 
 Name = Literal["tbegen", "fbgemm", "torch", "unfused", "sparse_optimizer"]
-
-_PATTERN_ROWS = 4099
 
 
 @attrs.frozen
@@ -46,12 +45,25 @@ class Config:
 def run(config: Config, recorder: Recorder) -> None:
     workloads = config.workloads.selected(config.kernel.pooling)
     with config.machine.applied() as device:
+        for workload in workloads:
+            _require_room(workload, config, device)
         bandwidth = timing.copy_bandwidth(device)
         recorder.fact("threads", torch.get_num_threads())
         recorder.fact("copy GB/s", round(bandwidth / 1e9, 1))
         for workload in recorder.track(workloads, lambda workload: workload.name):
             _run_workload(workload, config, bandwidth, recorder)
             gc.collect()  # before the next workload's tables are made
+
+
+def _require_room(workload: Workload, config: Config, device: torch.device) -> None:
+    tables, size = workload.table_specs(), 0
+    for dtype in set(config.kernel.dtype):
+        sizes = _row_bytes(tables, DTYPES[dtype], config.kernel)
+        size += sum(table.rows * sum(own) for table, own in zip(tables, sizes, strict=True))
+    size *= len(set(config.contenders.contenders))
+    require_room(
+        f"the tables of {workload.name}", size, device, "set max_rows, or fewer contenders"
+    )
 
 
 def _run_workload(workload: Workload, config: Config, bandwidth: float, recorder: Recorder) -> None:
@@ -106,23 +118,12 @@ def _contenders(workload: Workload, config: Config, recorder: Recorder) -> dict[
                     f"{name} has no sparse {type(optimizer).__name__} like this one, so it runs "
                     f"plain {contender.substitute}, and only its lookup is checked"
                 )
-            _fill(contender.weights)
+            for index, weight in enumerate(contender.weights):
+                fill_rows(weight, tables[index], index)
             found[label] = contender
     if not found:
         raise SpecError(f"no contender can run {workload.name}; add tbegen to contenders")
     return found
-
-
-def _fill(weights: Sequence[torch.Tensor]) -> None:
-    """The same values for every contender. Repeating a block is far quicker than drawing all."""
-    generator = torch.Generator().manual_seed(0)
-    for weight in weights:
-        rows, dim = weight.shape
-        block = torch.empty(min(rows, _PATTERN_ROWS), dim)
-        block = block.uniform_(-0.01, 0.01, generator=generator).to(weight)
-        whole = rows - rows % len(block)
-        weight[:whole].view(-1, *block.shape).copy_(block)
-        weight[whole:] = block[: rows - whole]
 
 
 def _gradients(workload: Workload, batches: Sequence[Ids], config: Config) -> list[torch.Tensor]:

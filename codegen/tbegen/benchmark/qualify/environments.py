@@ -55,6 +55,10 @@ def create(folder: Path, cache: Path, log: Path) -> Environment:
     variables["PATH"] = os.pathsep.join([str(folder / "bin"), *os.get_exec_path()])
     site = next(folder.glob("lib/*/site-packages"))
     (site / "tbegen").symlink_to(Path(tbegen.__file__).resolve().parent)
+    # Only the version, which results record. pip need not know its requirements.
+    version = importlib.metadata.version("tbegen")
+    (info := site / f"tbegen-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tbegen\nVersion: {version}\n")
     return Environment("candidate", folder / "bin/python", variables, log)
 
 
@@ -84,7 +88,7 @@ def install(environment: Environment, requirements: Sequence[str], report: Path)
 def failure(result: "subprocess.CompletedProcess[str]") -> str:
     """The line that most likely says why a command failed."""
     lines = (result.stdout + result.stderr).strip().splitlines()
-    telling = [line for line in lines if re.search("error:|mismatch|tbegen:", line, re.IGNORECASE)]
+    telling = [line for line in lines if re.match(r"MISMATCH|ERROR:|tbegen:|\S*Error:", line)]
     said = f": {(telling or lines)[-1].strip():.300}" if lines else ""
     return f"exit status {result.returncode}{said}"
 

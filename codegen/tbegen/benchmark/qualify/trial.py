@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any
 
 import attrs
@@ -119,7 +120,7 @@ class Trial:
         worse = ", ".join(" ".join(change.after.key) for change in comparison.regressions)
         self._note(check, f"regressed: {worse}" if worse else "ok")
 
-    def _record(self, check: str, result: Any) -> bool:
+    def _record(self, check: str, result: "CompletedProcess[str]") -> bool:
         self._note(check, environments.failure(result) if result.returncode else "ok")
         return not result.returncode
 
