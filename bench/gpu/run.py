@@ -94,7 +94,11 @@ def plan_stages(output: Path, scratch: Path, rehearse: bool) -> list[Stage]:
             "--output",
             output / f"{name}.json",
         ]
-        return Stage(name, 30, {"bench": [*tbegen, "bench", "tbe", *files, *small]})
+        return Stage(
+            name,
+            40 if name == "pooled" else 25,
+            {"bench": [*tbegen, "bench", "tbe", *files, *small]},
+        )
 
     builds = {name: [*tbegen, "build", str(path), "--report"] for name, path in specs.items()}
     return [
@@ -180,9 +184,9 @@ def figures(output: Path) -> list[str]:
                     f"{TARGETS[name]:.2f} ms. FBGEMM's {PUBLISHED_FBGEMM[name]:.2f} ms is as "
                     "NVIDIA published it, and was not measured in this run."
                 )
-            if key == ("uniform", "tbegen", "forward"):
+            if key[0].startswith("uniform") and key[1:] == ("tbegen", "forward"):
                 lines.append(
-                    f"- The uniform pooled forward reached {each['floor'] / each['p50']:.0%} of "
+                    f"- The {key[0]} pooled forward reached {each['floor'] / each['p50']:.0%} of "
                     f"the measured copy bandwidth. The target is {TARGET_BANDWIDTH:.0%}."
                 )
     return lines

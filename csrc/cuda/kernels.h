@@ -7,7 +7,7 @@ namespace tbegen::cuda {
 
 constexpr int kWarp = 32;
 // Kernels ask for one such block on a multiprocessor. With no figure, ptxas spills to fit more.
-constexpr int kBlock = 256;
+constexpr int kBlock = 128;
 constexpr int kWarpsPerBlock = kBlock / kWarp;
 
 // The first bad id or offset that a kernel met, kept until the host raises it.

@@ -91,6 +91,11 @@ class SyncChannel : public Channel {
 
   void wait() override {
     Call call(device_);
+    if (is_capturing(call.stream)) {
+      throw std::runtime_error(
+          "flush() waits for the device, so it cannot be captured in a CUDA graph; call it after "
+          "the replay");
+    }
     follow_updates(call);
     const std::lock_guard lock(mutex_);
     check(cudaDeviceSynchronize(), "finish its work");
@@ -158,10 +163,12 @@ class AsyncChannel : public SyncChannel {
   static constexpr size_t kMostPending = 4;
 
   void follow_updates(Call& call) override {
-    if (is_capturing(call.stream)) return;  // a capture starts on an idle device
+    const bool capturing = is_capturing(call.stream);
     const std::lock_guard lock(mutex_);
-    check(cudaStreamWaitEvent(call.stream, done_, 0), "wait for an event");
-    retire(call);
+    // In a graph, this waits at each replay for whichever eager update came last.
+    check(cudaStreamWaitEvent(call.stream, done_, capturing ? cudaEventWaitExternal : 0),
+          "wait for an event");
+    if (!capturing) retire(call);
   }
 
   // torch reuses freed memory in the order of its own stream, so that stream waits first.

@@ -266,5 +266,22 @@ def test_a_captured_step_follows_a_tensor_learning_rate(backend, kit):
         lr.fill_(value)
         inputs.indices.add_(1).remainder_(9)
         graph.replay()
-        inputs.into(twin).backward(grad)
+        inputs.into(module).backward(grad)  # which the next replay must wait for
+        for _ in range(2):
+            inputs.into(twin).backward(grad)
+    assert_same(snapshot(module), snapshot(twin))
+
+
+@pytest.mark.backends("cuda")
+def test_a_lookup_on_one_stream_and_its_backward_on_another(backend):
+    tables = [Table(50, 16), Table(9, 7)]
+    module, twin = ADAM.module(backend, tables), ADAM.module(backend, tables)
+    inputs, stream = random_inputs(backend, tables), torch.cuda.Stream()
+    for _ in range(3):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            loss = inputs.into(module).square().sum()
+        torch.cuda.current_stream().wait_stream(stream)
+        loss.backward()
+        inputs.into(twin).square().sum().backward()
     assert_same(snapshot(module), snapshot(twin))

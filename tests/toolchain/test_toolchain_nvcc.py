@@ -31,6 +31,8 @@ SIGNATURES = {
 }
 
 LOAD_128_BITS = re.compile(r"\bld\.global[.\w:]*\.(v4\.[fbus]32|v2\.[fbus]64|b128)\b")
+# The update reaches its tables through pointers in memory, so its accesses are generic.
+TABLE_ACCESSES = [re.compile(rf"\b{op}\.(v4\.[fbus]32|v2\.[fbus]64)\b") for op in ("ld", "st")]
 FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.[.\w:]*\.b?f(16|32|64)")
 
 # In the form that ptxas prints. The first kernel calls a function that was not inlined.
@@ -97,6 +99,8 @@ def test_rows_are_read_128_bits_at_a_time(name, kernel):
     chosen = {key: ptx for key, ptx in kernels.items() if re.search(kernel, key[1])}
     assert {architecture for architecture, _ in chosen} == set(ARCHITECTURES)
     assert [key for key, ptx in chosen.items() if not LOAD_128_BITS.search(ptx)] == []
+    if kernel == "update_rows":
+        assert all(access.search(ptx) for access in TABLE_ACCESSES for ptx in chosen.values())
 
 
 @pytest.mark.nvcc

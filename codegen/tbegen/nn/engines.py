@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -54,6 +55,20 @@ class LazyEngine:
         return NativeEngine(self.plan, self.storage)
 
 
+_unreleased: list[tuple[Any, int]] = []
+
+
+def _release(ops: Any, handle: int, is_cuda: bool) -> None:
+    """This waits for the device, which would break a graph's capture; then a later call does it."""
+    if is_cuda and torch.cuda.is_current_stream_capturing():
+        _unreleased.append((ops, handle))
+        return
+    ops._release(handle)
+    while is_cuda and _unreleased:
+        ops, handle = _unreleased.pop()
+        ops._release(handle)
+
+
 class NativeEngine:
     """The tables, bound once to a library so that a call's cost does not grow with their number."""
 
@@ -73,7 +88,7 @@ class NativeEngine:
                 for table in storage.tables
             ],
         )
-        weakref.finalize(self, ops._release, self._handle)
+        weakref.finalize(self, _release, ops, self._handle, storage.step.is_cuda)
         self._ops = ops
         # Without their Python wrappers, which a small batch would feel.
         self._lookup = ops._lookup.default._op

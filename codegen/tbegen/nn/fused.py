@@ -36,6 +36,7 @@ class FusedLookup:
         self.engine = engine
         self.updater = _Updater(engine, optimizer, frozen)
         self.stepper = Stepper(self.updater, engine.device)
+        self.has_streams = engine.plan.signature.targets != ("cpu",)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         output: torch.Tensor = _Function.apply(  # type: ignore[no-untyped-call]
@@ -113,4 +114,7 @@ class _Function(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             changed = ctx.updates != fused.updater.count
             weights_grad = sample_weight_gradient(fused.engine, batch, grad, changed)
-        return fused.stepper.stash_from(ctx, batch, grad), weights_grad, None, None
+        if fused.has_streams:
+            return fused.stepper.stash(batch, grad), weights_grad, None, None
+        fused.stepper.stash_quickly(ctx, batch, grad)
+        return None, weights_grad, None, None

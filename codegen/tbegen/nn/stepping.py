@@ -51,7 +51,6 @@ class _PendingStep:
 class Stepper:
     def __init__(self, apply: Callable[[Lookups], None], device: torch.device) -> None:
         self._apply = apply
-        self._is_cpu = device.type == "cpu"
         self._pending: dict[int, weakref.ref[_PendingStep]] = {}  # by backward
         pending = self._pending  # the hook must not hold `self`, or tables would wait for the GC
 
@@ -76,13 +75,10 @@ class Stepper:
         self._keep(batch, grad)
         return torch.zeros_like(self.anchor)
 
-    def stash_from(self, node: Any, batch: Batch, grad: torch.Tensor) -> torch.Tensor | None:
-        """The same for an eager formula whose first input is the anchor, and quicker on the CPU."""
-        if not self._is_cpu:
-            return self.stash(batch, grad)
+    def stash_quickly(self, node: Any, batch: Batch, grad: torch.Tensor) -> None:
+        """For an eager formula whose first input is the anchor, where no streams need ordering."""
         if _will_run(node.next_functions[0][0]):
             self._keep(batch, grad).reached_anchor = True
-        return None
 
     def _keep(self, batch: Batch, grad: torch.Tensor) -> _PendingStep:
         step = self._current_step()
