@@ -26,7 +26,7 @@ struct TableArguments {
 struct TableSet {
   TableSet(const Library&, TableArguments);
 
-  // False if a tensor's memory has moved, as it does in share_memory_().
+  // False if a tensor's memory has moved, as in share_memory_(), or a table was reshaped.
   bool is_current() const;
 
   const Library& library;

@@ -58,9 +58,8 @@ void* Lookup::hold(const char* name, const Tensor& tensor, Device device, bool c
     refuse(name, " is on ", name_of(device_of(tensor)), " and the tables are on ", name_of(device),
            "; move it there");
   }
-  const bool contiguous = tensor.is_contiguous();
-  if (contiguous && !storage_covers(tensor)) refuse("the storage of ", name, " has been freed");
-  tensors.push_back(contiguous && !copy ? tensor : contiguous_copy(tensor));
+  if (!storage_covers(tensor)) refuse("the storage of ", name, " has been freed");
+  tensors.push_back(tensor.is_contiguous() && !copy ? tensor : contiguous_copy(tensor));
   return tensors.back().data_ptr();
 }
 

@@ -128,7 +128,9 @@ TableSet::TableSet(const Library& library, TableArguments given)
 bool TableSet::is_current() const {
   for (size_t t = 0; t < tables.size(); ++t) {
     const Tensor& weight = arguments.weights[t];
-    if (weight.data_ptr() != tables[t].weight) return false;
+    if (weight.data_ptr() != tables[t].weight || !weight.is_contiguous() ||
+        weight.size(0) != tables[t].rows)
+      return false;
     if (tables[t].ids.keys && arguments.row_keys[t].data_ptr() != tables[t].ids.keys) return false;
     for (int s = 0; arguments.state && s < library.state_count; ++s) {
       const Tensor& state = (*arguments.state)[t * library.state_count + s];

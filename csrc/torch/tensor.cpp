@@ -45,8 +45,9 @@ bool has_shape(const Tensor& tensor, const Shape& shape) {
 bool storage_covers(const Tensor& tensor) {
   int64_t bytes;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  const int64_t count = tensor.numel();
-  return count == 0 || (tensor.storage_offset() + count) * size_of(dtype_of(tensor)) <= bytes;
+  int64_t last = tensor.storage_offset();
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return tensor.numel() == 0 || (last + 1) * size_of(dtype_of(tensor)) <= bytes;
 }
 
 Tensor allocate(const Shape& shape, Dtype dtype, Device device) {

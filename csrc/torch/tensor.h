@@ -26,7 +26,7 @@ Device device_of(const Tensor&);
 Dtype dtype_of(const Tensor&);
 bool has_shape(const Tensor&, const Shape&);
 
-// False if the storage was shrunk or freed under a contiguous tensor.
+// False if the storage was shrunk or freed under the tensor.
 bool storage_covers(const Tensor&);
 
 // `shape` has at least one dimension.

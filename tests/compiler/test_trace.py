@@ -173,6 +173,13 @@ REFUSED = {
     "the row has no 'momentum'": [lambda s, r: r.momentum, lambda s, r: setattr(r, "momentum", 0)],
     "declare it PerElement": [lambda s, r: setattr(r, "v", r.grad)],
     "row.step cannot be changed": [lambda s, r: setattr(r, "step", r.step + 1)],
+    "assigns to self": [lambda s, r: setattr(s, "lr", 1)],
+    "not through self": [lambda s, r: s.m * r.grad],
+    "reduce with dim=-1": [lambda s, r: r.v.add_(r.grad)],
+    "(dtype)` is not supported": [
+        lambda s, r: r.grad.view(torch.int32),
+        lambda s, r: r.grad.sum(-1, keepdim=True, dtype=torch.int64),
+    ],
     "ZeroDivisionError": [lambda s, r: 1 / 0],
 }
 
@@ -193,6 +200,7 @@ def test_a_refusal_gives_the_place_and_the_remedy(remedy, body):
         ("assign to row.weight", lambda s, r: r.weight - r.grad),
         ("the number of rows", lambda s, r: setattr(r, "m", r.grad / len(r.grad))),
         ("of float fields", lambda s, r: setattr(r, "m", r.grad * torch.tensor([s.lr]))),
+        ("self.lr is a tensor here", lambda s, r: setattr(r, "m", s.lr.div_(2))),
         ("random numbers", lambda s, r: setattr(r, "m", r.grad * random.random())),
     ],
 )
@@ -208,3 +216,37 @@ def test_an_endless_update_is_refused():
 
     with pytest.raises(TraceError, match="shorten it"):
         planned(body)
+
+
+def test_a_counter_on_a_mutable_optimizer_is_refused():
+    @attrs.define
+    class Counting(tbegen.Optimizer):
+        count: int = 0
+
+        def update(self, row):
+            self.count += 1
+            row.weight -= row.grad / self.count
+
+    with pytest.raises(TraceError, match=r"count with row\.step"):
+        plan(tbegen.Signature(Counting(), dims=[4]))
+
+
+def test_an_update_that_changes_nothing_draws_a_warning():
+    def body(self, row):
+        row.weight.sub(row.grad)
+
+    with pytest.warns(UserWarning, match="changes nothing"):
+        planned(body)
+
+
+def test_a_16_bit_default_dtype_does_not_reach_the_trace():
+    def body(self, row):
+        row.weight -= torch.where(row.grad > 0, 0.1, -0.1)
+
+    expected = planned(body).manifest
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert planned(body).manifest == expected
+        assert torch.get_default_dtype() is torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -65,6 +65,8 @@ class Recorder(TorchDispatchMode):
             return self._token_for(args[0])
         if name not in lowering.ELEMENTWISE and name not in lowering.ROW_REDUCTIONS:
             raise unsupported(name)
+        if func is torch.ops.aten.view.dtype or (name == "sum" and _truncates(args[0], kwargs)):
+            raise unsupported(f"{name}(dtype)")
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
             raise Refusal(f"it runs more than {MAX_OPERATIONS:,} operations; shorten it")
@@ -120,6 +122,12 @@ class Recorder(TorchDispatchMode):
             f"`{op}` gives {dtype}, but updates are computed in float32; use floats and bools, "
             "and declare 16-bit storage on the state, as in PerElement(dtype=torch.bfloat16)"
         )
+
+
+def _truncates(tensor: torch.Tensor, keywords: dict[str, Any]) -> bool:
+    return (
+        tensor.is_floating_point() and not (keywords.get("dtype") or tensor.dtype).is_floating_point
+    )
 
 
 class NumberGuard(TorchFunctionMode):

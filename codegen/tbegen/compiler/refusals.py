@@ -3,11 +3,12 @@
 import traceback
 from pathlib import Path
 
+import attr
 import torch
 
 from tbegen.errors import TraceError
 
-_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
+_NOT_THE_USERS = [Path(file).parent for file in (torch.__file__, attr.__file__, __file__)]
 
 SUPPORTED = (
     "write it with arithmetic, powers, sqrt, rsqrt, exp, log, log1p, expm1, tanh, sigmoid, abs, "
@@ -19,6 +20,18 @@ PYTHON_NUMBER = (
     "are known only at run time; use torch functions (torch.sqrt, not math.sqrt) and torch.where "
     "instead of `if`, or branch on a bool field"
 )
+SELF_IS_FIXED = (
+    "it assigns to self, but it is traced once and self never changes; count with row.step, and "
+    "keep other values in state, as row.<name>"
+)
+# For mistakes that Python or torch notices first, by words of the error.
+_HINTS = {
+    "FrozenInstanceError": SELF_IS_FIXED,
+    "'PerElement'": "state is reached as row.<name>, not through self",
+    "'PerRow'": "state is reached as row.<name>, not through self",
+    "has no attribute 'step'": "the step is row.step",
+    "doesn't match the broadcast shape": "PerRow state is [n, 1], so reduce with dim=-1 first",
+}
 _USE_MASK = "act on whole rows, and choose values with torch.where(mask, a, b)"
 _INSTEAD = {
     "max": "use amax(dim=-1, keepdim=True) or torch.maximum",
@@ -42,6 +55,7 @@ def unsupported(op: str) -> Refusal:
 
 def explain(error: Exception, optimizer: object) -> TraceError:
     cause = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+    cause += "".join(f"; {hint}" for words, hint in _HINTS.items() if words in cause)
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

@@ -1,12 +1,15 @@
 """Runs an optimizer's `update` under the recorder, and returns what it computed."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tbegen.compiler.ir import Graph, Program, Scope
 from tbegen.compiler.recorder import NumberGuard, Recorder
-from tbegen.compiler.refusals import Refusal, explain
+from tbegen.compiler.refusals import SELF_IS_FIXED, Refusal, explain
 from tbegen.spec import Optimizer, PerRow, Row
 from tbegen.spec.optimizer import declaration, with_values
 
@@ -44,8 +47,7 @@ class _TracedRow(Row):
 def trace(optimizer: Optimizer, dim: int, graph: Graph) -> Program:
     counts = [count for count in _ROW_COUNTS if count != dim][:2]
     try:
-        # The caller may be building a model on another device, or under autocast.
-        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        with _plain_modes():
             first, second = (_trace_once(optimizer, rows, dim, graph) for rows in counts)
         if first != second:
             raise Refusal(
@@ -55,7 +57,34 @@ def trace(optimizer: Optimizer, dim: int, graph: Graph) -> Program:
             )
     except Exception as error:
         raise explain(error, optimizer) from None
+    if not first.results:
+        warnings.warn(
+            f"{type(optimizer).__name__}.update changes nothing, so nothing will be trained; "
+            "assign to row.weight, or change it in place",
+            stacklevel=2,
+        )
     return first
+
+
+@contextlib.contextmanager
+def _plain_modes() -> Iterator[None]:
+    """The caller may be building a model on another device, in 16 bits, or under autocast."""
+    default = torch.get_default_dtype()
+    if default.itemsize < 4:
+        torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            yield
+    finally:
+        if default.itemsize < 4:
+            torch.set_default_dtype(default)
+
+
+def _fields(optimizer: Optimizer) -> dict[str, object]:
+    declared = declaration(type(optimizer))
+    return {
+        name: getattr(optimizer, name) for name in (*declared.hyperparameters, *declared.options)
+    }
 
 
 def _trace_once(optimizer: Optimizer, rows: int, dim: int, graph: Graph) -> Program:
@@ -84,8 +113,20 @@ def _trace_once(optimizer: Optimizer, rows: int, dim: int, graph: Graph) -> Prog
     floats = {name: scalar("hyperparameter", name) for name in declared.hyperparameters}
     traced: Any = with_values(optimizer, floats)
 
+    fields = _fields(traced)
+    scalars = {f"self.{name}": value for name, value in floats.items()} | {"row.step": row.step}
+    leaves = {name: recorder.node_of(value) for name, value in scalars.items()}
+
     with NumberGuard(recorder), recorder:
         returned = traced.update(row)
+    if any(value is not fields[name] for name, value in _fields(traced).items()):
+        raise Refusal(SELF_IS_FIXED)
+    for name, value in scalars.items():
+        if recorder.node_of(value) is not leaves[name]:
+            raise Refusal(
+                f"{name} is a tensor here, and is changed in place through another name; write "
+                "`x = x * y`, not `x *= y`"
+            )
     if returned is not None:
         raise Refusal("it returns a value, which would be lost; assign to row.weight instead")
 

@@ -105,14 +105,24 @@ class _Function(torch.autograd.Function):
     ) -> torch.Tensor:
         output = fused.lookup_for_training(batch)
         save_batch(ctx, batch)
-        ctx.fused, ctx.updates = fused, fused.updater.count
+        ctx.fused, ctx.updates, ctx.frozen = fused, fused.updater.count, fused.updater.frozen.copy()
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         fused, batch, weights_grad = ctx.fused, saved_batch(ctx), None
+        changed = ctx.updates != fused.updater.count
+        if changed and fused.stepper.is_recomputing():
+            raise RuntimeError(
+                "a checkpointed lookup was recomputed from tables that have been updated since; "
+                "add the losses up and call backward() once"
+            )
+        if not ctx.frozen <= fused.updater.frozen:
+            raise RuntimeError(
+                "a table was frozen during this lookup and is not now; unfreeze it after "
+                "backward(), or look up under torch.no_grad() instead"
+            )
         if ctx.needs_input_grad[1]:
-            changed = ctx.updates != fused.updater.count
             weights_grad = sample_weight_gradient(fused.engine, batch, grad, changed)
         if fused.has_streams:
             return fused.stepper.stash(batch, grad), weights_grad, None, None

@@ -25,6 +25,7 @@ class GroupReader:
         # The others are derived from these.
         self._aliases = {name: fields[name].alias for name in self._names if fields[name].init}
         self._has_betas = {"beta1", "beta2"} <= self._aliases.keys() and "betas" not in fields
+        self._fixed = frozenset(fields) - set(self._aliases)
         self._last: tuple[list[float], Sequence[Value]] | None = None
 
     def defaults(self) -> dict[str, Any]:
@@ -44,7 +45,8 @@ class GroupReader:
             raise SpecError(
                 f"the new hyperparameters turn {type(changed).__name__}.{flipped[0]} from "
                 f"{old[flipped[0]]!r} to {new[flipped[0]]!r}, which is fixed when the kernels are "
-                "compiled; construct the optimizer with the term on, and keep its value above zero"
+                "compiled; construct the optimizer with the term on and keep its value above "
+                "zero, or give a cyclic scheduler cycle_momentum=False"
             )
         values: dict[str, Value] = dict(hyperparameters(changed))
         values.update((n, v) for n, v in zip(self._aliases, given, strict=True) if self._stays(v))
@@ -60,10 +62,23 @@ class GroupReader:
             if not is_tensor and not isinstance(value, numbers.Real):
                 raise SpecError(f"{name} is {value!r}; use a number or a 0-d tensor")
             if not (self._stays(value) and not value.is_cpu):  # reading it would synchronise
-                changes[alias] = float(value)
+                own = getattr(self.optimizer, name)
+                # A schedule that ends at zero can overshoot it by a rounding error.
+                changes[alias] = 0.0 if -1e-12 * own < float(value) < 0 else float(value)
         original: Any = self.optimizer
-        changed: Optimizer = attrs.evolve(original, **changes) if changes else original
+        current = {alias: getattr(original, name) for name, alias in self._aliases.items()}
+        wanted = current | changes
+        if wanted == current:
+            return self.optimizer
+        changed: Optimizer = attrs.evolve(original, **changes)
         check_optimizer(changed)
+        if altered := [
+            n for n, alias in self._aliases.items() if getattr(changed, n) != wanted[alias]
+        ]:
+            raise SpecError(
+                f"{type(changed).__name__} alters {altered[0]} each time it is constructed, so its "
+                "hyperparameters cannot be changed; do that arithmetic in update instead"
+            )
         return changed
 
     def _stays(self, value: Any) -> bool:
@@ -72,6 +87,11 @@ class GroupReader:
         return is_float_tensor and len(self._aliases) == len(self._names)
 
     def _given(self, group: Mapping[str, Any]) -> list[Any]:
+        if not self._fixed.isdisjoint(group):
+            raise SpecError(
+                f"a param group sets {sorted(self._fixed.intersection(group))}, which the "
+                f"optimizer's constructor decides; it can set only {list(self.defaults())}"
+            )
         if self._has_betas:
             if "beta1" in group or "beta2" in group:
                 raise SpecError("a param group holds beta1 or beta2; set betas=(beta1, beta2)")

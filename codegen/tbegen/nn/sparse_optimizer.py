@@ -60,10 +60,6 @@ class SparseOptimizer(torch.optim.Optimizer):
                 )
         # A group's first values decide its derived flags, so one group may have momentum alone.
         reader = GroupReader(self._base.changed(group))
-        if fixed := [
-            key for key in group if key not in self.defaults and hasattr(reader.optimizer, key)
-        ]:
-            raise SpecError(f"a param group sets {fixed}; it can set only {list(self.defaults)}")
         group.setdefault(_SEED, memory.draw_seed())
         group[_VERSION] = checkpoint.VERSION
         self._readers.append(reader)
@@ -157,6 +153,12 @@ class SparseOptimizer(torch.optim.Optimizer):
 
 
 def _is_current(engine: LazyEngine, parameter: torch.Tensor, state: dict[str, Any]) -> bool:
+    table = engine.storage.tables[0]
+    if parameter.shape != (table.rows, table.dim):
+        raise SpecError(
+            f"a parameter changed its shape from {[table.rows, table.dim]} to "
+            f"{list(parameter.shape)}; make a new SparseOptimizer for it"
+        )
     bound = {**engine.storage.states[0], "step": engine.storage.step}
     moved = engine.device != parameter.device or engine.plan.signature.dtype != parameter.dtype
     return not moved and all(state.get(name) is tensor for name, tensor in bound.items())

@@ -70,6 +70,9 @@ class Stepper:
         if _backward_id() != _NO_BACKWARD:
             self._current_step().recomputing_thread = threading.get_ident()
 
+    def is_recomputing(self) -> bool:
+        return self._current_step().recomputing_thread is not None
+
     def stash(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         """Call from a backward formula. Returns the anchor's gradient."""
         self._keep(batch, grad)

@@ -35,6 +35,14 @@ class StoredTables(torch.nn.Module):
     def signature(self) -> Signature:
         return self._engine.plan.signature
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "optimizer" and "optimizer" in vars(self):
+            raise AttributeError(
+                "the optimizer is compiled into the module; change its param_groups[0], or build "
+                "a new module and copy weights() across"
+            )
+        super().__setattr__(name, value)
+
     def flush(self) -> None:
         """Wait for pending work, and raise its errors."""
         self._engine.wait()
@@ -43,6 +51,8 @@ class StoredTables(torch.nn.Module):
         """Draw new weights, and start the optimizer's state and step again."""
         for tensor, initialise in self._initialisers(self._settled()):
             initialise(tensor.detach())
+        if self._fused is not None:
+            self._fused.updater.count += 1
 
     def _initialisers(self, storage: Storage) -> Iterator[tuple[torch.Tensor, _Transform]]:
         """Each tensor, with what gives it its first value in place."""
@@ -84,6 +94,15 @@ class StoredTables(torch.nn.Module):
     def _follow_parameters(self) -> None:
         """A parameter may be replaced at any time, as when weights are tied."""
         if self.tables is not None:
+            for holder, table in zip(
+                holders(self.tables), self._engine.storage.tables, strict=True
+            ):
+                if holder.weight.shape != (table.rows, table.dim):
+                    raise SpecError(
+                        f"the parameter of table {table.name!r} now has shape "
+                        f"{list(holder.weight.shape)}, not {[table.rows, table.dim]}; to resize a "
+                        "table, build a new module"
+                    )
             pairs = zip(holders(self.tables), self._engine.storage.weights, strict=True)
             if any(holder.weight is not weight for holder, weight in pairs):
                 self.flush()

@@ -106,6 +106,8 @@ def check_optimizer(optimizer: object) -> None:
     cls = type(optimizer)
     declared = declaration(cls)
     for name in declared.hyperparameters:
+        if not hasattr(optimizer, name):
+            raise _mistake(cls, f"field {name!r} was never set; leave __init__ to attrs")
         value = getattr(optimizer, name)
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
             raise SpecError(f"{cls.__name__}.{name} is {value!r}; use a number")
@@ -150,6 +152,12 @@ def _states(cls: type, fields: Mapping[str, "attrs.Attribute[Any]"]) -> dict[str
         for name, annotation in annotations.items():
             value = fields[name].default if name in fields else vars(owner).get(name)
             if "ClassVar" in str(annotation):
+                if name in fields and any(name in _fields(base) for base in owner.__mro__[1:]):
+                    raise _mistake(
+                        cls,
+                        f"{name!r} is an inherited field, which a ClassVar cannot replace; "
+                        "annotate it as its base does",
+                    )
                 continue
             if isinstance(value, State):
                 raise _mistake(
@@ -192,7 +200,8 @@ def _field_type(cls: type, field: "attrs.Attribute[Any]") -> type:
         try:
             kind = eval(kind, dict(vars(module)) if module else {}, dict(vars(owner)))
         except NameError:  # a class that is local to a function
-            kind = type(field.default) if isinstance(field.default, enum.Enum) else kind
+            has_member = isinstance(field.default, enum.Enum) and field.default is not attrs.NOTHING
+            kind = type(field.default) if has_member else kind
     if isinstance(kind, type) and (kind in (float, bool, int, str) or issubclass(kind, enum.Enum)):
         return kind
     raise _mistake(

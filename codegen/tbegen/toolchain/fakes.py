@@ -20,6 +20,14 @@ def output_shape(
     return (sum(size * dims[i // ranks] for i, size in enumerate(batch_sizes)),)
 
 
+def _require_one_device(*args: object, **kwargs: object) -> None:
+    """One meta tensor among real ones brings a call here, where nothing would be computed."""
+    lists = [arg if isinstance(arg, list | tuple) else [arg] for arg in (*args, *kwargs.values())]
+    devices = {str(x.device) for each in lists for x in each if isinstance(x, torch.Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"the tensors are on {sorted(devices)}; move them to one device")
+
+
 def register(namespace: str, manifest: Manifest) -> None:
     def forward(
         weights: Sequence[torch.Tensor],
@@ -31,10 +39,11 @@ def register(namespace: str, manifest: Manifest) -> None:
         padding_idx: Sequence[int] = (),
         batch_sizes: Sequence[int] = (),
     ) -> torch.Tensor:
+        _require_one_device(weights, indices, offsets, per_sample_weights)
         dims = [weights[table].shape[1] for table in feature_table_map or range(len(weights))]
         pooling, dtype = manifest.signature["pooling"], manifest.signature["output_dtype"]
         shape = output_shape(pooling, dims, indices.shape[0], offsets.shape[0], batch_sizes)
         return weights[0].new_empty(shape, dtype=DTYPES[dtype])
 
     torch.library.register_fake(f"{namespace}::forward", forward)
-    torch.library.register_fake(f"{namespace}::update", lambda *args, **kwargs: None)
+    torch.library.register_fake(f"{namespace}::update", _require_one_device)

@@ -77,7 +77,7 @@ def _load(path: Path) -> Library:
     data, manifest = _inspect(path)
     namespace = manifest.namespace
     if namespace not in _by_namespace:
-        # Registering a namespace twice ends the process, and torch.ops.load_library may have run.
+        # torch.ops.load_library may have loaded it already, perhaps from another path.
         if not _is_registered(namespace):
             _open(path, data)
         if not _is_registered(namespace):
