@@ -1,5 +1,6 @@
 """FBGEMM's table-batched embedding classes on tbegen's kernels. See docs/fbgemm.md."""
 
+from tbegen.compat.fbgemm.dense import DenseTableBatchedEmbeddingBagsCodegen
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -27,6 +28,7 @@ from tbegen.compat.fbgemm.enums import (
     UserEnabledConfigDefinition,
     WeightDecayMode,
 )
+from tbegen.compat.fbgemm.training import SplitTableBatchedEmbeddingBagsCodegen
 
 __all__ = [
     "BoundsCheckMode",
@@ -35,6 +37,7 @@ __all__ = [
     "CounterBasedRegularizationDefinition",
     "CounterWeightDecayMode",
     "CowClipDefinition",
+    "DenseTableBatchedEmbeddingBagsCodegen",
     "DoesNotHavePrefix",
     "EmainplaceModeDefinition",
     "EmbOptimType",
@@ -50,6 +53,7 @@ __all__ = [
     "QuantizationConfig",
     "RecordCacheMetrics",
     "SparseType",
+    "SplitTableBatchedEmbeddingBagsCodegen",
     "StepMode",
     "TailIdThreshold",
     "UserEnabledConfigDefinition",

@@ -15,7 +15,7 @@ PRUNED = -1
 """The id of a row that does not exist. Every mode lets it through."""
 
 _VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
-_REMEDY = "correct the input, or have it repaired with bounds_check_mode=WARNING"
+_REMEDY = "correct the input, or use a module with bounds_check_mode=WARNING"
 
 _log = logging.getLogger("tbegen.compat.fbgemm")
 
@@ -62,7 +62,8 @@ def check(
                 "tensor of int32 or int64"
             )
     count = indices.shape[0]
-    first_bags = _first_bags(offsets, rows.shape[0], batch_sizes)
+    if not offsets.shape[0]:
+        raise ValueError("offsets is empty; even a batch of 0 needs its one entry, [0]")
     closed = torch.cat([offsets[:-1], offsets.new_full((1,), count)])
     ordered = closed.clamp(0, count).cummax(0).values
     starts, ends = torch.cat([closed[:1], ordered[1:]])[:-1], closed[1:]
@@ -70,7 +71,7 @@ def check(
     bad_offsets = bad_bags.sum() + (offsets[-1] != count)
 
     positions = torch.arange(count, device=indices.device)
-    features = torch.bucketize(positions, ordered[first_bags[1:]], right=True)
+    features = features_of(indices, ordered, rows.shape[0], batch_sizes)
     kept = indices.masked_fill(positions < ordered[0], PRUNED)
     bad_ids = (kept < PRUNED) | (kept >= rows[features])
     faults = bad_offsets + bad_ids.sum()
@@ -90,10 +91,17 @@ def check(
     return Checked(kept.masked_fill(bad_ids, 0), from_zero, ordered.diff())
 
 
+def features_of(indices: Tensor, offsets: Tensor, features: int, batch_sizes: BatchSizes) -> Tensor:
+    """The feature that each position of `indices` belongs to, given ascending offsets."""
+    positions = torch.arange(indices.shape[0], device=indices.device)
+    starts = offsets[_first_bags(offsets, features, batch_sizes)[1:]]
+    return torch.bucketize(positions, starts, right=True)
+
+
 def _first_bags(offsets: Tensor, features: int, batch_sizes: BatchSizes) -> Tensor:
     bags = offsets.shape[0] - 1
     if batch_sizes is None:
-        if bags < 0 or bags % features:
+        if bags % features:
             raise ValueError(
                 f"offsets has {bags + 1} entries; with {features} features and a batch of B it "
                 f"needs {features} * B + 1"

@@ -1,0 +1,77 @@
+"""What the fused and the dense class share."""
+
+import logging
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tbegen.compat.fbgemm.enums import PoolingMode, SparseType, member_of
+from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
+from tbegen.compat.fbgemm.recipe import float_dtype
+from tbegen.errors import SpecError
+from tbegen.nn import arguments
+from tbegen.spec import Table
+
+_log = logging.getLogger("tbegen.compat.fbgemm")
+
+
+class SplitTables(torch.nn.Module):
+    def __init__(
+        self,
+        embedding_specs: Sequence[Sequence[Any]],
+        feature_table_map: Sequence[int] | None,
+        weights_precision: SparseType,
+        output_dtype: SparseType,
+        pooling_mode: PoolingMode,
+        backend: str,
+    ) -> None:
+        super().__init__()
+        if not embedding_specs:
+            raise SpecError("embedding_specs is empty; describe at least one table")
+        self.uuid = str(uuid.uuid4())
+        self.embedding_specs = embedding_specs
+        self._tables = arguments.named_tables([Table(*spec[:2]) for spec in embedding_specs])
+        self.dims = [table.dim for table in self._tables]
+        self.feature_table_map = list(arguments.feature_tables(feature_table_map, len(self.dims)))
+        self.total_D = sum(self.dims[table] for table in self.feature_table_map)
+        self.max_D = max(self.dims)
+        self.mixed_D = self.max_D != min(self.dims)
+        self.total_hash_size = sum(table.rows for table in self._tables)
+        self.total_hash_size_bits = self.total_hash_size.bit_length()
+        self.weights_precision = member_of(SparseType, weights_precision, "weights_precision")
+        self.output_dtype = member_of(SparseType, output_dtype, "output_dtype").as_int()
+        self.pooling_mode = member_of(PoolingMode, pooling_mode, "pooling_mode")
+        self.is_nobag = self.pooling_mode == PoolingMode.NONE
+        if self.is_nobag and self.mixed_D:
+            raise SpecError(
+                f"pooling_mode is NONE, which needs one width, but the tables have {self.dims}; "
+                "use a module for each width"
+            )
+        self._dtype = float_dtype(weights_precision, "weights_precision")
+        self._output_dtype = float_dtype(output_dtype, "output_dtype")
+        self._backend = backend
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A live `[rows, dim]` view of each table."""
+        raise NotImplementedError
+
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for weight in self.split_embedding_weights():
+            weight.uniform_(min_val, max_val)
+
+    def log(self, msg: str) -> None:
+        _log.info("[TBE=%s] %s", self.uuid, msg)
+
+    def _gradient_lookup(self, skipped: Tensor) -> GradientLookup:
+        pooling = self.pooling_mode.name.lower()
+        return GradientLookup(
+            self._tables,
+            self.feature_table_map,
+            pooling,
+            self._output_dtype,
+            self._backend,
+            skipped,
+        )

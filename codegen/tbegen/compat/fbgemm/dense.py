@@ -1,0 +1,91 @@
+"""`DenseTableBatchedEmbeddingBagsCodegen`."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tbegen.compat.fbgemm import layout, placement, routing
+from tbegen.compat.fbgemm.base import SplitTables
+from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode, SparseType
+from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
+from tbegen.compat.fbgemm.guard import Guard, Request
+from tbegen.errors import SpecError
+from tbegen.nn import memory
+
+
+class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
+    """Tables in one flat parameter, `weights`, which receives a dense gradient."""
+
+    def __init__(
+        self,
+        embedding_specs: Sequence[tuple[int, int]],
+        feature_table_map: Sequence[int] | None = None,
+        weights_precision: SparseType = SparseType.FP32,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        use_cpu: bool = False,
+        output_dtype: SparseType = SparseType.FP32,
+        use_mtia: bool = False,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        if use_mtia:
+            raise SpecError("use_mtia is set, but there are no kernels for MTIA; use CPU or CUDA")
+        super().__init__(
+            embedding_specs,
+            feature_table_map,
+            weights_precision,
+            output_dtype,
+            pooling_mode,
+            backend,
+        )
+        self.use_cpu = use_cpu
+        device = placement.default_device(use_cpu, backend, "use_cpu=False")
+        self._lookup, self._guard = self._bound_to(device)
+
+        sizes = (table.rows * table.dim for table in self._tables)
+        self.weights_physical_offsets = offsets = [0, *itertools.accumulate(sizes)]
+        self.weights = torch.nn.Parameter(
+            memory.allocate([offsets[-1]], self._dtype, device).normal_()
+        )
+        described = layout.descriptions(self._tables, self.feature_table_map)
+        described["weights_offsets"] = torch.tensor([offsets[t] for t in self.feature_table_map])
+        for name in ("D_offsets", "feature_dims", "hash_size_cumsum", "weights_offsets"):
+            self.register_buffer(name, described[name].to(device))
+
+    @property
+    def current_device(self) -> torch.device:
+        return self.weights.device
+
+    @torch._disable_dynamo
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> Tensor:
+        if self._guard.rows.device != self.weights.device:
+            self._lookup, self._guard = self._bound_to(self.weights.device)
+        guard, lookup = self._guard, functools.partial(self._lookup, self.weights)
+        weights = None if self.is_nobag else per_sample_weights
+        request = Request(indices, offsets, weights, batch_size_per_feature_per_rank)
+        if routing.masks_weights(request, feature_requires_grad):
+            repaired = guard.repaired(request)
+            return lookup(routing.mask_weights(guard, repaired, feature_requires_grad))
+        return guard.look_up(lookup, request)
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        return self._lookup.views(self.weights)
+
+    def _bound_to(self, device: torch.device) -> tuple[GradientLookup, Guard]:
+        with torch.inference_mode(False):
+            rows = layout.descriptions(self._tables, self.feature_table_map)["rows_per_table"]
+            warning, skipped = (memory.new_counter(0, device) for _ in range(2))
+        at_once = not placement.runs_cuda_kernels(self._backend, device)
+        mode, pooling = BoundsCheckMode.FATAL, self.pooling_mode
+        guard = Guard(mode, pooling, rows.to(device), warning, skipped, at_once)
+        return self._gradient_lookup(skipped), guard

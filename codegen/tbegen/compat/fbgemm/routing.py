@@ -1,0 +1,93 @@
+"""FBGEMM's options that decide where a lookup's gradient goes, and what is left of it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tbegen.compat.fbgemm.guard import Guard, Request
+
+
+class _Substitute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, value: Tensor, limit: float | None) -> Tensor:
+        ctx.limit = limit
+        # A compiled graph may not return an alias of its input.
+        return value.clone() if torch.compiler.is_compiling() else value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad if ctx.limit is None else grad.clamp(-ctx.limit, ctx.limit), None, None
+
+
+def substitute(carrier: Tensor, value: Tensor) -> Tensor:
+    """Equals `value`, and sends its gradient to `carrier`."""
+    output: Tensor = _Substitute.apply(carrier, value, None)
+    return output
+
+
+def clip_gradient(output: Tensor, limit: float) -> Tensor:
+    clipped: Tensor = _Substitute.apply(output, output.detach(), limit)
+    return clipped
+
+
+def masks_weights(request: Request, feature_requires_grad: Tensor | None) -> bool:
+    weights = request.per_sample_weights
+    return feature_requires_grad is not None and weights is not None and weights.requires_grad
+
+
+def mask_weights(guard: Guard, repaired: Request, feature_requires_grad: Tensor | None) -> Request:
+    """Give `per_sample_weights` a zero gradient in the features that ask for none."""
+    indices, offsets, weights, sizes = repaired
+    if feature_requires_grad is None or weights is None:
+        return repaired
+    if feature_requires_grad.shape != guard.rows.shape:
+        raise ValueError(
+            f"feature_requires_grad has shape {list(feature_requires_grad.shape)}; give one flag "
+            f"for each of the {guard.rows.shape[0]} features"
+        )
+    wanted = feature_requires_grad.to(weights.device)[guard.features_of(repaired)] != 0
+    return Request(indices, offsets, torch.where(wanted, weights, weights.detach()), sizes)
+
+
+def first_occurrences(guard: Guard, repaired: Request, first_feature_only: bool) -> Tensor:
+    """Whether each position is the first of its feature to hold its id."""
+    keys, order = guard.joint_ids(repaired, guard.rows.cumsum(0) - guard.rows).sort(stable=True)
+    leads = keys.diff(prepend=keys[:1] - 1) != 0
+    first = torch.zeros_like(leads).scatter(0, order, leads)
+    return first & (guard.features_of(repaired) == 0) if first_feature_only else first
+
+
+def write_into(
+    buffer: Tensor | None,
+    starts: Tensor | None,
+    output: Tensor,
+    sizes: Sequence[Sequence[int]] | None,
+    dims: Sequence[int],
+) -> Tensor:
+    """Put each block of a variable batch's output at its start in `vbe_output`.
+
+    The result shares the buffer's memory. Its gradient reaches only this output, because other
+    modules write their own blocks into the same buffer.
+    """
+    if buffer is None or starts is None or sizes is None:
+        raise ValueError(
+            "give vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank together"
+        )
+    if buffer.dim() != 1 or buffer.dtype != output.dtype:
+        raise ValueError(
+            f"vbe_output is a {buffer.dtype} tensor of shape {list(buffer.shape)}; use a 1-d "
+            f"tensor of {output.dtype}"
+        )
+    shape = [len(sizes[0]), len(dims)]
+    if list(starts.shape) != shape:
+        raise ValueError(
+            f"vbe_output_offsets has shape {list(starts.shape)}; use [ranks, features], {shape}"
+        )
+    lengths = [row[r] * dim for r in range(shape[0]) for row, dim in zip(sizes, dims, strict=True)]
+    ends = torch.tensor([0, *itertools.accumulate(lengths)]).to(buffer.device, non_blocking=True)
+    shifts = (starts.flatten() - ends[:-1]).repeat_interleave(ends.diff(), output_size=sum(lengths))
+    places = torch.arange(sum(lengths), device=buffer.device) + shifts
+    return buffer.detach().index_copy_(0, places, output)

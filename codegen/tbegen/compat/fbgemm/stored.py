@@ -1,0 +1,372 @@
+"""The fused class's tensors: kept under FBGEMM's names, and moved, saved and loaded as its are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from tbegen.compat.fbgemm import layout, placement
+from tbegen.compat.fbgemm.base import SplitTables
+from tbegen.compat.fbgemm.enums import (
+    BoundsCheckMode,
+    DoesNotHavePrefix,
+    EmbeddingLocation,
+    OptimType,
+)
+from tbegen.compat.fbgemm.guard import Guard
+from tbegen.compat.fbgemm.layout import PLACES, Layout
+from tbegen.errors import SpecError
+from tbegen.nn import TableBatchedEmbedding, checkpoint, memory
+from tbegen.spec import Optimizer, PerElement
+from tbegen.spec.optimizer import declaration
+from tbegen.spec.state import State
+
+_Self = TypeVar("_Self", bound="StoredTables")
+
+_COUNTERS = ("prev_iter", "row_counter")
+_SHADOW = "sparse_ema"
+# Saved for FBGEMM to load, and not needed back.
+_UNUSED = ("bounds_check_warning", "table_wise_cache_miss", "lxu_cache_weights")
+_OPTIONAL = ("iter", "seed")
+# What else FBGEMM saves for a GPU cache.
+_CACHE_PREFIXES = ("lxu_", "cache_", "total_cache_", "uvm_cache_", "local_uvm_cache_")
+
+
+class _Borrower(TableBatchedEmbedding):
+    """Made on the meta device, and then given views of the flat tensors to work on."""
+
+    def borrow(self, device: torch.device, **tensors: Any) -> None:
+        self._attach(self._plan(self.signature, device), attrs.evolve(self._settled(), **tensors))
+
+
+@attrs.frozen
+class _Store:
+    """One flat tensor."""
+
+    key: str
+    """The name in the optimizer, or "weight"."""
+    state: State
+    initial_value: float = 0.0
+
+
+class StoredTables(SplitTables):
+    """None of these tensors is a buffer, for the reasons that TableBatchedEmbedding's are not."""
+
+    optimizer: OptimType | Optimizer
+    use_cpu: bool
+    stochastic_rounding: bool
+    bounds_check_mode_int: int
+    hash_size_cumsum: Tensor
+    rows_per_table: Tensor
+    bounds_check_warning: Tensor
+    max_counter: Tensor
+    iter: Tensor
+    seed: Tensor
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        return self._views("weights")
+
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        """For each table, a live view of each state. Empty if the optimizer keeps none."""
+        self._require_optimizer("split_optimizer_states")
+        states = [self._views(name) for name in self._stores if name != "weights"]
+        return [list(views) for views in zip(*states, strict=True)]
+
+    def get_states(self, prefix: str) -> tuple[Tensor, ...]:
+        """The device, host and UVM tensors under `prefix`, then the placements and offsets."""
+        if prefix not in self._stores:
+            raise DoesNotHavePrefix(f"there is no {prefix!r}; use one of {list(self._stores)}")
+        placements = getattr(self, f"{prefix}_physical_placements")
+        return (
+            *(getattr(self, f"{prefix}_{place}") for place in PLACES),
+            torch.tensor(placements, dtype=torch.int32),
+            torch.tensor(self._layouts[prefix].offsets, dtype=torch.int64),
+        )
+
+    def get_all_states(self) -> list[tuple[Tensor, ...]]:
+        return [self.get_states(name) for name in self._stores]
+
+    def get_optimizer_buffer(self, state: str) -> Tensor:
+        self._require_optimizer("get_optimizer_buffer")
+        if state not in self._published:
+            raise ValueError(f"there is no buffer {state!r}; use one of {self._published}")
+        tensor: Tensor = getattr(self, state)
+        return tensor
+
+    def _row_optimizer(self) -> Optimizer | None:
+        raise NotImplementedError
+
+    def _require_optimizer(self, method: str) -> None:
+        if self.optimizer == OptimType.NONE:
+            raise NotImplementedError(f"{method} needs an optimizer, and this module's is NONE")
+
+    def _flat(self, name: str) -> Tensor:
+        tensor: Tensor = getattr(self, f"{name}_{self._place}")
+        return tensor
+
+    def _views(self, name: str) -> list[Tensor]:
+        return self._layouts[name].views(self._flat(name))
+
+    def _create(
+        self, device: torch.device, shadow: torch.dtype | None, given: Mapping[str, Tensor]
+    ) -> None:
+        """`shadow` is the dtype of the ensemble's second set of tables."""
+        optimizer = self._row_optimizer()
+        self._place = "host" if self.use_cpu and optimizer is not None else "dev"
+        self._stores = {"weights": _Store("weight", PerElement(dtype=self._dtype))}
+        # FBGEMM's constructor leaves torch's generator where it was.
+        with torch.random.fork_rng(devices=[]):
+            self._first_seed = memory.draw_seed()
+        self._core = self._new_core()
+        for key in self._core[0].optimizer_states()[0] if optimizer is not None else ():
+            state = declaration(type(optimizer)).states[key]  # type: ignore[arg-type]
+            moments = sum(name.startswith("momentum") for name in self._stores)
+            name = key if key in _COUNTERS else f"momentum{moments + 1}"
+            self._stores[name] = _Store(key, state, state.initial_value(optimizer))
+        if shadow is not None:
+            self._stores["momentum2"] = _Store(_SHADOW, PerElement(dtype=shadow))
+        if unknown := [name for name in given if name not in self._stores]:
+            raise SpecError(
+                f"preallocated_host_buffers names {unknown}; use some of {list(self._stores)}"
+            )
+        self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0, device=device))
+        self._allocate(device, given)
+        self._bind()
+
+    def _new_core(self) -> tuple[_Borrower, ...]:
+        """In a tuple, which keeps it out of the submodules. Empty for OptimType.NONE."""
+        if (optimizer := self._row_optimizer()) is None:
+            return ()
+        with torch.random.fork_rng(devices=[]):
+            core = _Borrower(
+                self._tables,
+                optimizer,
+                pooling=self.pooling_mode.name.lower(),
+                feature_table_map=self.feature_table_map,
+                dtype=self._dtype,
+                output_dtype=self._output_dtype,
+                stochastic_rounding=self.stochastic_rounding,
+                on_bad_index="skip",
+                device="meta",
+                backend=self._backend,
+            )
+        return (core,)
+
+    def _allocate(self, device: torch.device, given: Mapping[str, Tensor]) -> None:
+        """Make every tensor anew, with its initial value."""
+        self.current_device = device = torch.empty(0, device=device).device
+        tensors = layout.descriptions(self._tables, self.feature_table_map)
+        aligned = placement.runs_cuda_kernels(self._backend, device)
+        location = EmbeddingLocation.HOST if self._place == "host" else EmbeddingLocation.DEVICE
+        self._layouts: dict[str, Layout] = {}
+        for name, store in self._stores.items():
+            shapes = [store.state.shape(table.rows, table.dim) for table in self._tables]
+            self._layouts[name] = laid = Layout.of(shapes, store.state.dtype, aligned)
+            offsets = [laid.offsets[table] for table in self.feature_table_map]
+            tensors[f"{name}_offsets"] = torch.tensor(offsets, device=device)
+            tensors[f"{name}_placements"] = torch.full(
+                [len(offsets)], location, dtype=torch.int32, device=device
+            )
+            for place in PLACES:
+                tensors[f"{name}_{place}"] = torch.empty(0, dtype=laid.dtype, device=device)
+            tensors[f"{name}_{self._place}"] = (
+                _fitting(given[name], name, laid, device)
+                if name in given
+                else memory.allocate([laid.size], laid.dtype, device).fill_(store.initial_value)
+            )
+            setattr(self, f"{name}_physical_offsets", list(laid.offsets))
+            setattr(self, f"{name}_physical_placements", [location] * len(shapes))
+        with torch.device(device):
+            tensors["bounds_check_warning"] = torch.tensor([0])
+            tensors["table_wise_cache_miss"] = torch.zeros(0, dtype=torch.int64)
+            tensors["lxu_cache_weights"] = torch.zeros(0, 0, dtype=self._dtype)
+            tensors["max_counter"] = torch.ones(1, dtype=torch.float32)
+            tensors["iter"] = torch.tensor([0])
+            tensors["seed"] = torch.tensor([self._first_seed])
+        if self.optimizer == OptimType.NONE:
+            self.weights_dev = torch.nn.Parameter(tensors.pop("weights_dev").view(-1, self.max_D))
+        for name, tensor in tensors.items():
+            setattr(self, name, tensor if name == "feature_dims" else tensor.to(device))
+        self._published = list(tensors)
+
+    def _bind(self) -> None:
+        """Point the lookup at the present tensors."""
+        device = self.current_device
+        skipped = memory.new_counter(0, device)
+        mode = BoundsCheckMode(self.bounds_check_mode_int)
+        at_once = device.type == "cpu" and not placement.runs_cuda_kernels(self._backend, device)
+        self._guard = Guard(
+            mode,
+            self.pooling_mode,
+            self.rows_per_table,
+            self.bounds_check_warning,
+            skipped,
+            at_once,
+        )
+        self._unfused = self._gradient_lookup(skipped)
+        for core in self._core:
+            views = {store.key: self._views(name) for name, store in self._stores.items()}
+            keys = core.optimizer_states()[0]
+            core.borrow(
+                device,
+                weights=views["weight"],
+                states=[{key: views[key][t] for key in keys} for t in range(len(self._tables))],
+                step=self.iter.view(()),
+                seed=self.seed.view(()),
+                skipped=skipped,
+            )
+
+    def _move(self, device: torch.device) -> None:
+        was_meta, parameter = (
+            self.current_device.type == "meta",
+            self._parameters.get("weights_dev"),
+        )
+        old = self._contents()
+        self._allocate(device, {})
+        if parameter is not None:  # which torch moves itself
+            self.weights_dev = parameter
+        if not was_meta:
+            for new, tensor in zip(self._contents(), old, strict=True):
+                new.copy_(tensor)
+        self._bind()
+
+    def _contents(self) -> list[Tensor]:
+        names = self._stores if self._core else ()
+        views = [view for name in names for view in self._views(name)]
+        return [*views, self.iter, self.seed, self.max_counter]
+
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        """Behind `.to()` and its kin. A cast leaves the tables as `weights_precision` made them."""
+        self.flush()
+        super()._apply(lambda tensor: memory.converted(tensor, fn, tensor.dtype), recurse)
+        probe = fn(torch.empty(0, dtype=torch.int64, device=self.current_device))
+        if probe.device != self.current_device:
+            self._move(probe.device)
+        elif probe.is_cpu and probe.is_shared():
+            for tensor in self._contents():
+                tensor.share_memory_()
+            self._bind()
+        return self
+
+    def flush(self) -> None:
+        """Wait for pending work, and raise its errors."""
+        for core in self._core:
+            core.flush()
+
+    def _saved_names(self) -> list[str]:
+        """FBGEMM's keys, and the step and the seed wherever results depend on them."""
+        narrow = any(store.state.dtype.itemsize == 2 for store in self._stores.values())
+        noisy = narrow and self.stochastic_rounding and bool(self._core)
+        counts = "prev_iter" in self._stores
+        timeless = self.optimizer in (
+            *(OptimType.NONE, OptimType.EXACT_SGD, OptimType.LARS_SGD),
+            *(OptimType.EXACT_ADAGRAD, OptimType.EXACT_ROWWISE_ADAGRAD),
+        )
+        wanted = {
+            "seed": noisy,
+            "iter": noisy or counts or not timeless,
+            "max_counter": counts and "row_counter" in self._stores,
+        }
+        return [name for name in self._published if wanted.get(name, True)]
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        self.flush()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._saved_names():
+            destination[prefix + name] = getattr(self, name).detach()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Mapping[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        self.flush()
+        unclaimed: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unclaimed, error_msgs
+        )
+        saved = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        needed = [name for name in self._saved_names() if name not in _UNUSED + _OPTIONAL]
+        missing = [prefix + name for name in needed if name not in saved]
+        unexpected = [
+            key
+            for key in unclaimed
+            if (name := key.removeprefix(prefix)) not in self._published
+            and not name.startswith(_CACHE_PREFIXES)
+        ]
+        missing_keys += missing
+        unexpected_keys += unexpected
+        if (missing or unexpected) and checkpoint.caller_is_strict():
+            return
+        try:
+            tables = self._tables_in(saved)
+        except ValueError as error:
+            error_msgs.append(f"{prefix}{error}; build the module as the saved one was built")
+            return
+        if self.current_device.type == "meta":
+            if not local_metadata.get("assign_to_params_buffers", False):
+                error_msgs.append(f"{prefix}weights is on the meta device; pass assign=True")
+                return
+            self._move(self.placeholder_autograd_tensor.device)
+        self._restore(tables, saved)
+
+    def _tables_in(self, saved: Mapping[str, Any]) -> dict[str, Sequence[Tensor]]:
+        """The checkpoint's tables for each flat tensor that it holds in full."""
+        for name, value in saved.items():
+            if name in self._published and not isinstance(value, Tensor):
+                raise ValueError(f"{name} is a {type(value).__name__}, not a tensor")
+        for name, own in layout.descriptions(self._tables, self.feature_table_map).items():
+            if name in saved and saved[name].tolist() != own.tolist():
+                raise ValueError(
+                    f"{name} is {saved[name].tolist()!r:.200} in the checkpoint and "
+                    f"{own.tolist()!r:.200} in the module"
+                )
+        for name in (*_OPTIONAL, "max_counter"):
+            if name in saved and saved[name].numel() != 1:
+                raise ValueError(f"{name} has shape {list(saved[name].shape)}, not [1]")
+        return {
+            name: layout.saved_tables(saved, name, laid, self.feature_table_map)
+            for name, laid in (self._layouts.items() if self._core else ())
+            if all(f"{name}_{part}" in saved for part in (*PLACES, "offsets", "placements"))
+        }
+
+    def _restore(self, tables: Mapping[str, Sequence[Tensor]], saved: Mapping[str, Tensor]) -> None:
+        for name, values in tables.items():
+            for view, value in zip(self._views(name), values, strict=True):
+                view.copy_(value.detach())
+        for name in (*_OPTIONAL, "max_counter"):
+            if name in saved:
+                getattr(self, name).copy_(saved[name].reshape(1))
+        if "iter" not in saved and "prev_iter" in tables and self.total_hash_size:
+            self.iter.copy_(self._flat("prev_iter").max())  # FBGEMM's counter modes omit it
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the views, of which pickle would make tensors of their own."""
+        self.flush()
+        return {**super().__getstate__(), "_core": (), "_guard": None, "_unfused": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in self._stores:
+            memory.advise_huge_pages(self._flat(name))
+        self._core = self._new_core()
+        self._bind()
+
+
+def _fitting(given: Tensor, name: str, laid: Layout, device: torch.device) -> Tensor:
+    found = (list(given.shape), given.dtype, given.device)
+    if found != ([laid.size], laid.dtype, device) or not given.is_contiguous():
+        raise SpecError(
+            f"preallocated_host_buffers[{name!r}] is {found}; use a contiguous tensor of "
+            f"{([laid.size], laid.dtype, device)}"
+        )
+    return given.detach()

@@ -1,0 +1,306 @@
+"""`SplitTableBatchedEmbeddingBagsCodegen`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tbegen.compat.fbgemm import bounds, enums, passes, placement, recipe, routing
+from tbegen.compat.fbgemm.cacheless import Cacheless
+from tbegen.compat.fbgemm.enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    ComputeDevice,
+    EmbeddingLocation,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+    member_of,
+)
+from tbegen.compat.fbgemm.guard import Request
+from tbegen.compat.fbgemm.optimizing import OptimizedTables
+from tbegen.errors import SpecError
+from tbegen.spec import Optimizer
+from tbegen.spec.optimizer import check_optimizer
+from tbegen.spec.validation import require_choice
+
+
+class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
+    """Looks up and pools rows of several tables, and trains them during backward.
+
+    The arguments are FBGEMM's, in its order. `optimizer` may also be any `tbegen.Optimizer`.
+    Those that go unread here tune, or report on, a GPU cache and kernels that we do not have.
+    """
+
+    def __init__(
+        self,
+        embedding_specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]],
+        feature_table_map: Sequence[int] | None = None,
+        cache_algorithm: CacheAlgorithm = CacheAlgorithm.LRU,
+        cache_load_factor: float = 0.2,
+        cache_sets: int = 0,
+        cache_reserved_memory: float = 0.0,
+        cache_precision: SparseType | None = None,
+        weights_precision: SparseType = SparseType.FP32,
+        output_dtype: SparseType = SparseType.FP32,
+        enforce_hbm: bool = False,
+        optimizer: OptimType | Optimizer = OptimType.EXACT_SGD,
+        record_cache_metrics: enums.RecordCacheMetrics | None = None,
+        gather_uvm_cache_stats: bool | None = False,
+        stochastic_rounding: bool = True,
+        gradient_clipping: bool = False,
+        max_gradient: float = 1.0,
+        max_norm: float = 0.0,
+        learning_rate: float = recipe.DEFAULT_LEARNING_RATE,
+        eps: float = 1.0e-8,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
+        eta: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        ensemble_mode: enums.EnsembleModeDefinition | None = None,
+        emainplace_mode: enums.EmainplaceModeDefinition | None = None,
+        counter_based_regularization: enums.CounterBasedRegularizationDefinition | None = None,
+        cowclip_regularization: enums.CowClipDefinition | None = None,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        device: str | int | torch.device | None = None,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        uvm_non_rowwise_momentum: bool = False,
+        use_experimental_tbe: bool = False,
+        prefetch_pipeline: bool = False,
+        stats_reporter_config: object = None,
+        table_names: Sequence[str] | None = None,
+        optimizer_state_dtypes: Mapping[str, SparseType] | None = None,
+        multipass_prefetch_config: enums.MultiPassPrefetchConfig | None = None,
+        global_weight_decay: enums.GlobalWeightDecayDefinition | None = None,
+        uvm_host_mapped: bool = False,
+        extra_optimizer_config: enums.UserEnabledConfigDefinition | None = None,
+        tbe_input_multiplexer_config: object = None,
+        embedding_table_index_type: torch.dtype = torch.int64,
+        embedding_table_offset_type: torch.dtype = torch.int64,
+        embedding_shard_info: object = None,
+        enable_raw_embedding_streaming: bool = False,
+        res_params: object = None,
+        is_qr_tbe: bool = False,
+        preallocated_host_buffers: Mapping[str, Tensor] | None = None,
+        *,
+        ar_alpha: float = 0.0,
+        ema_beta: float = 0.99,
+        min_shrinkage: float = 0.1,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(
+            embedding_specs,
+            feature_table_map,
+            weights_precision,
+            output_dtype,
+            pooling_mode,
+            backend,
+        )
+        self.use_cpu = _uses_cpu(embedding_specs, cache_precision, self.weights_precision)
+        self.table_names = table_names
+        self.stochastic_rounding = bool(stochastic_rounding)
+        self.bounds_check_mode_int = int(bounds.chosen_mode(bounds_check_mode))
+        self.weight_decay_mode = member_of(WeightDecayMode, weight_decay_mode, "weight_decay_mode")
+        integers = (torch.int32, torch.int64)
+        require_choice("embedding_table_index_type", embedding_table_index_type, integers)
+        require_choice("embedding_table_offset_type", embedding_table_offset_type, integers)
+        self.embedding_table_index_type = embedding_table_index_type
+        self.embedding_table_offset_type = embedding_table_offset_type
+        for name, asked in (
+            ("enable_raw_embedding_streaming", enable_raw_embedding_streaming),
+            ("tbe_input_multiplexer_config", tbe_input_multiplexer_config),
+        ):
+            if asked:
+                raise SpecError(f"{name} is set, but tbegen sends no data elsewhere; leave it out")
+
+        extra = extra_optimizer_config or enums.UserEnabledConfigDefinition()
+        self.use_rowwise_bias_correction = extra.use_rowwise_bias_correction
+        self.use_writeback_bwd_prehook = extra.use_writeback_bwd_prehook
+        self._writeback_first_feature_only = getattr(extra, "writeback_first_feature_only", False)
+        args = recipe.OptimizerArgs(
+            stochastic_rounding=stochastic_rounding,
+            gradient_clipping=gradient_clipping,
+            max_gradient=max_gradient,
+            max_norm=max_norm,
+            eps=eps,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=weight_decay,
+            eta=eta,
+            momentum=momentum,
+            use_rowwise_bias_correction=extra.use_rowwise_bias_correction,
+            ar_alpha=ar_alpha,
+            ema_beta=ema_beta,
+            min_shrinkage=min_shrinkage,
+            **recipe.regularization(
+                self.weight_decay_mode, counter_based_regularization, cowclip_regularization
+            ),
+        )
+        if isinstance(optimizer, Optimizer | type):
+            check_optimizer(optimizer)
+            recipe.refuse_overrides(optimizer, learning_rate, args)
+            learning_rate, rate_dtype = getattr(optimizer, "lr", math.nan), torch.float64
+        else:
+            optimizer, rate_dtype = member_of(OptimType, optimizer, "optimizer"), torch.float32
+        dtypes = recipe.state_dtypes(optimizer, optimizer_state_dtypes)
+        self.learning_rate_tensor = torch.tensor(learning_rate, dtype=rate_dtype, device="cpu")
+        self._recipe = recipe.Recipe(
+            optimizer, args, global_weight_decay, dtypes, not self.is_nobag
+        )
+        self._follow(self._recipe, learning_rate)
+        self._emainplace_mode = passes.schedule(
+            emainplace_mode or enums.EmainplaceModeDefinition(), "emainplace_mode"
+        )
+        self._ensemble_mode = passes.schedule(
+            ensemble_mode or enums.EnsembleModeDefinition(), "ensemble_mode"
+        )
+        counter = counter_based_regularization or enums.CounterBasedRegularizationDefinition()
+        self._max_counter_update_freq = counter.max_counter_update_freq
+        self._refuse_misfits()
+
+        if device is None:
+            device = placement.default_device(self.use_cpu, backend, "embedding_specs")
+        shadow = dtypes["momentum2"] if optimizer == OptimType.ENSEMBLE_ROWWISE_ADAGRAD else None
+        self._create(torch.device(device), shadow, preallocated_host_buffers or {})
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+        total_unique_indices: int | None = None,
+        hash_zch_identities: Tensor | None = None,
+        hash_zch_runtime_meta: Tensor | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> Tensor:
+        """Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`."""
+        sizes = batch_size_per_feature_per_rank
+        request = Request(indices, offsets, None if self.is_nobag else per_sample_weights, sizes)
+        if not torch.is_grad_enabled() or self._is_frozen(request):
+            with torch.no_grad():
+                output = self._pool(request, None)
+        else:
+            self._begin_step()
+            output = self._pool(request, feature_requires_grad)
+            if self.optimizer_args.gradient_clipping:
+                output = routing.clip_gradient(output, self.optimizer_args.max_gradient)
+        if vbe_output is None and vbe_output_offsets is None:
+            return output
+        dims = [self.dims[table] for table in self.feature_table_map]
+        return routing.write_into(vbe_output, vbe_output_offsets, output, sizes, dims)
+
+    def prepare_inputs(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+        force_cast_input_types: bool = True,
+        prefetch_pipeline: bool = False,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        """The batch after the bounds check. The last item stands for FBGEMM's kernel metadata."""
+        request = Request(indices, offsets, per_sample_weights, batch_size_per_feature_per_rank)
+        indices, offsets, _ = self._guard.checked(request)
+        if force_cast_input_types or indices.dtype != offsets.dtype:
+            if self.embedding_table_index_type == torch.int32:
+                indices = indices.int()
+            offsets = offsets.to(indices.dtype)
+            per_sample_weights = None if per_sample_weights is None else per_sample_weights.float()
+        return indices, offsets, per_sample_weights, None
+
+    def extra_repr(self) -> str:
+        return f"{len(self.dims)} tables, optimizer={self.optimizer}, {self.pooling_mode!r}"
+
+    def _is_frozen(self, request: Request) -> bool:
+        """As in FBGEMM, a lookup is left out of backward if nothing in it requires a gradient."""
+        weights = request.per_sample_weights
+        parameter = self.placeholder_autograd_tensor if self._core else self.weights_dev
+        return not (parameter.requires_grad or getattr(weights, "requires_grad", False))
+
+    def _pool(self, request: Request, feature_requires_grad: Tensor | None) -> Tensor:
+        guard = self._guard
+        decays = self._decays_globally and self.training and self._has_decay_to_make_up()
+        if self._core and not (
+            decays
+            or self.use_writeback_bwd_prehook
+            or routing.masks_weights(request, feature_requires_grad)
+        ):
+            return guard.look_up(self._look_up, request)
+
+        # The rest indexes tensors by the ids or the offsets, so these are checked first.
+        request = routing.mask_weights(guard, guard.repaired(request), feature_requires_grad)
+        if not self._core:
+            joint_ids = guard.joint_ids(request, self.hash_size_cumsum)
+            output: Tensor = self._unfused(self.weights_dev, request, joint_ids)
+            return output
+        if decays:
+            left = self._missed_decay(guard.joint_ids(request, self.hash_size_cumsum))
+            return self._look_up_apart(request.scaled(left), request)
+        if self.use_writeback_bwd_prehook:
+            first = routing.first_occurrences(guard, request, self._writeback_first_feature_only)
+            if not self.is_nobag:
+                return self._look_up_apart(request, request.scaled(first.float()))
+            rows = self._look_up(request)
+            return torch.where(first[:, None], rows, rows.detach())
+        return self._look_up(request)
+
+    def _has_decay_to_make_up(self) -> bool:
+        return not self.is_nobag and self._values["weight_decay"] > 0 and self.total_hash_size > 0
+
+    def _look_up(self, request: Request) -> Tensor:
+        indices, offsets, weights, sizes = request
+        return self._core[0].forward(
+            indices, offsets, weights, batch_size_per_feature_per_rank=sizes
+        )
+
+    def _look_up_apart(self, for_value: Request, for_gradient: Request) -> Tensor:
+        with torch.no_grad():
+            value = self._look_up(for_value)
+        if not torch.is_grad_enabled():
+            return value
+        return routing.substitute(self._look_up(for_gradient), value)
+
+    def _refuse_misfits(self) -> None:
+        if unread := sorted(set(range(len(self.dims))) - set(self.feature_table_map)):
+            raise SpecError(f"feature_table_map has no feature for tables {unread}; give each one")
+        if self.optimizer == OptimType.NONE and self.mixed_D:
+            raise SpecError(
+                f"optimizer is NONE, which needs one width, but the tables have {self.dims}; use "
+                "a module for each width"
+            )
+        odd = [dim for dim in self.dims if dim % 2]
+        if self.optimizer == OptimType.EMAINPLACE_ROWWISE_ADAGRAD and odd:
+            raise SpecError(
+                f"optimizer is EMAINPLACE_ROWWISE_ADAGRAD, which halves each row, but tables have "
+                f"the widths {odd}; use even ones"
+            )
+        if self.use_writeback_bwd_prehook and self.optimizer != OptimType.EXACT_SGD:
+            raise SpecError("use_writeback_bwd_prehook serves only EXACT_SGD; leave it off")
+
+
+def _uses_cpu(specs: Sequence[Sequence[Any]], cache_precision: object, precision: object) -> bool:
+    if any(len(spec) != 4 for spec in specs):
+        raise SpecError("give embedding_specs as (rows, dim, EmbeddingLocation, ComputeDevice)")
+    locations = {member_of(EmbeddingLocation, s[2], "a location in embedding_specs") for s in specs}
+    devices = {member_of(ComputeDevice, s[3], "a device in embedding_specs") for s in specs}
+    if len(devices) > 1 or ComputeDevice.MTIA in devices or EmbeddingLocation.MTIA in locations:
+        raise SpecError(
+            "embedding_specs mixes devices or names MTIA; put every table on ComputeDevice.CPU, "
+            "or every table on ComputeDevice.CUDA"
+        )
+    if EmbeddingLocation.MANAGED_CACHING in locations and cache_precision not in (None, precision):
+        raise SpecError(
+            f"cache_precision is {cache_precision}, but there is no cache to hold rows in another "
+            "precision; leave it out, or set weights_precision to it"
+        )
+    return ComputeDevice.CPU in devices
