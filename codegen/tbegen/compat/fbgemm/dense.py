@@ -59,7 +59,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
     def current_device(self) -> torch.device:
         return self.weights.device
 
-    @torch._disable_dynamo
+    @torch._compile._disable_dynamo
     def forward(
         self,
         indices: Tensor,

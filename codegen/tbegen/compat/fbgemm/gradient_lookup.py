@@ -41,7 +41,7 @@ class GradientLookup:
     backend: str
     skipped: Tensor
 
-    @torch._disable_dynamo
+    @torch._compile._disable_dynamo
     def __call__(
         self, weights: Tensor, request: Request, joint_ids: Tensor | None = None
     ) -> Tensor:

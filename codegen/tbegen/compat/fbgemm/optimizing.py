@@ -15,8 +15,8 @@ from tbegen.compat.fbgemm.enums import (
     OptimType,
     WeightDecayMode,
 )
+from tbegen.compat.fbgemm.flat import FlatTables
 from tbegen.compat.fbgemm.recipe import OptimizerArgs, Recipe
-from tbegen.compat.fbgemm.stored import StoredTables
 from tbegen.errors import SpecError
 from tbegen.nn.param_groups import GroupReader
 from tbegen.spec import Optimizer
@@ -26,7 +26,7 @@ from tbegen.spec.validation import whole_number
 _ADJUSTABLE = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 
 
-class OptimizedTables(StoredTables):
+class OptimizedTables(FlatTables):
     learning_rate_tensor: Tensor
     _recipe: Recipe
     _emainplace_mode: dict[str, float]
@@ -179,7 +179,7 @@ class OptimizedTables(StoredTables):
         if self._counts or (self._averages and self.training):
             self._pass_over_tables()
 
-    @torch._disable_dynamo
+    @torch._compile._disable_dynamo
     def _pass_over_tables(self) -> None:
         step = int(self.iter) + 1
         if step == self._passed_step:  # one backward may have several lookups

@@ -23,7 +23,7 @@ from tbegen.spec import Optimizer, PerElement
 from tbegen.spec.optimizer import declaration
 from tbegen.spec.state import State
 
-_Self = TypeVar("_Self", bound="StoredTables")
+_Self = TypeVar("_Self", bound="FlatTables")
 
 _COUNTERS = ("prev_iter", "row_counter")
 _SHADOW = "sparse_ema"
@@ -51,7 +51,7 @@ class _Store:
     initial_value: float = 0.0
 
 
-class StoredTables(SplitTables):
+class FlatTables(SplitTables):
     """None of these tensors is a buffer, for the reasons that TableBatchedEmbedding's are not."""
 
     optimizer: OptimType | Optimizer
