@@ -64,7 +64,9 @@ def draw_batch(rng, shapes=SHAPES, features=None, weighted=False, variable=False
         for table, size in zip(features, sizes, strict=True)
         for _ in range(sum(size))
     ]
-    batch |= from_bags(bags, rng.choice([torch.int32, torch.int64]))
+    dtype = rng.choice([torch.int32, torch.int64])
+    # The wheel corrupts its heap on a variable batch of int32.
+    batch |= from_bags(bags, torch.int64 if variable else dtype)
     if weighted:
         batch["per_sample_weights"] = torch.tensor([rng.uniform(-2, 2) for _ in batch["indices"]])
     return batch
