@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, help="also write the results as JSON")
     options.add_flags(parser, Config)
     args = parser.parse_args()
-    path = args.yaml_config or Path(__file__).with_suffix(".yaml")
+    path = args.yaml_config or Path(__file__).with_suffix(".yml")
     config = options.resolve(Config, path, vars(args))
     if args.print_config:
         print(options.to_yaml(config), end="")

@@ -182,7 +182,8 @@ def test_repairs_agree(mode, backend):
 def test_checkpoints_pass_both_ways(seed, tmp_path):
     shapes, keywords = draw_module(random.Random(seed))
     drawn = {"shapes": shapes, "features": keywords["feature_table_map"]}
-    peer = train_for(build(shapes, theirs, **keywords), 3, **drawn)
+    # The last of these batches touches a row, from which the counter modes recover the step.
+    peer = train_for(build(shapes, theirs, **keywords), 4, **drawn)
     torch.save(peer.state_dict(), tmp_path / "peer.pt")
     ours = build(shapes, seed=1, **keywords, **REFERENCE)
     ours.load_state_dict(torch.load(tmp_path / "peer.pt"))
@@ -198,7 +199,7 @@ def test_checkpoints_pass_both_ways(seed, tmp_path):
     assert_same(contents(second_peer), contents(peer))
 
     for module in (ours, peer):
-        train_for(module, 1, first=3, **drawn)
+        train_for(module, 1, first=4, **drawn)
     assert_same(contents(ours), contents(peer), 4e-3 if FP16 in keywords.values() else 2e-5)
 
 
