@@ -76,7 +76,9 @@ CASES = {
     },
     "rmsprop": {
         "optimizer": OptimType.ROWWISE_RMSPROP_AR,
-        "ar_alpha": 2.0, "ema_beta": 0.7, "min_shrinkage": 0.5,
+        "ar_alpha": 2.0,
+        "ema_beta": 0.7,
+        "min_shrinkage": 0.5,
     },
     "l2": rowwise("L2"),
     "decouple-max-norm": rowwise("DECOUPLE", max_norm=1.2),

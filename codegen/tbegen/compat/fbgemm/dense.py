@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import layout, placement, routing
 from tbegen.compat.fbgemm.base import SplitTables
@@ -59,7 +60,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
     def current_device(self) -> torch.device:
         return self.weights.device
 
-    @torch._compile._disable_dynamo
+    @_disable_dynamo
     def forward(
         self,
         indices: Tensor,

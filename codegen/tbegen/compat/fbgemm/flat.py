@@ -240,7 +240,9 @@ class FlatTables(SplitTables):
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         """Behind `.to()` and its kin. A cast leaves the tables as `weights_precision` made them."""
         self.flush()
-        super()._apply(lambda tensor: memory.converted(tensor, fn, tensor.dtype), recurse)
+        super()._apply(  # type: ignore[no-untyped-call]
+            lambda tensor: memory.converted(tensor, fn, tensor.dtype), recurse
+        )
         probe = fn(torch.empty(0, dtype=torch.int64, device=self.current_device))
         if probe.device != self.current_device:
             self._move(probe.device)
@@ -352,10 +354,11 @@ class FlatTables(SplitTables):
     def __getstate__(self) -> dict[str, Any]:
         """Without the views, of which pickle would make tensors of their own."""
         self.flush()
-        return {**super().__getstate__(), "_core": (), "_guard": None, "_unfused": None}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_core": (), "_guard": None, "_unfused": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for name in self._stores:
             memory.advise_huge_pages(self._flat(name))
         self._core = self._new_core()

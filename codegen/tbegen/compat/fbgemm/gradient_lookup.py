@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.compat.fbgemm import layout
@@ -41,13 +42,15 @@ class GradientLookup:
     backend: str
     skipped: Tensor
 
-    @torch._compile._disable_dynamo
+    @_disable_dynamo
     def __call__(
         self, weights: Tensor, request: Request, joint_ids: Tensor | None = None
     ) -> Tensor:
         """With `joint_ids`, the rows of a 2-d `weights`, the gradient is sparse."""
         batch = arguments.make_batch(*request, len(self.features), weights.device)
-        output: Tensor = _Function.apply(weights, batch.per_sample_weights, joint_ids, self, batch)
+        output: Tensor = _Function.apply(  # type: ignore[no-untyped-call]
+            weights, batch.per_sample_weights, joint_ids, self, batch
+        )
         return output
 
     def signature(self, dtype: torch.dtype, device: torch.device) -> Signature:

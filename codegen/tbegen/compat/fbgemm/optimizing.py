@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import formulas, passes
 from tbegen.compat.fbgemm.enums import (
@@ -179,7 +180,7 @@ class OptimizedTables(FlatTables):
         if self._counts or (self._averages and self.training):
             self._pass_over_tables()
 
-    @torch._compile._disable_dynamo
+    @_disable_dynamo
     def _pass_over_tables(self) -> None:
         step = int(self.iter) + 1
         if step == self._passed_step:  # one backward may have several lookups

@@ -24,12 +24,12 @@ class _Substitute(torch.autograd.Function):
 
 def substitute(carrier: Tensor, value: Tensor) -> Tensor:
     """Equals `value`, and sends its gradient to `carrier`."""
-    output: Tensor = _Substitute.apply(carrier, value, None)
+    output: Tensor = _Substitute.apply(carrier, value, None)  # type: ignore[no-untyped-call]
     return output
 
 
 def clip_gradient(output: Tensor, limit: float) -> Tensor:
-    clipped: Tensor = _Substitute.apply(output, output.detach(), limit)
+    clipped: Tensor = _Substitute.apply(output, output.detach(), limit)  # type: ignore[no-untyped-call]
     return clipped
 
 
