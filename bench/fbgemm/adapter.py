@@ -71,7 +71,7 @@ def main() -> None:
     path = args.yaml_config or Path(__file__).with_suffix(".yml")
     config = options.resolve(Config, path, vars(args))
     if args.print_config:
-        print(options.to_yaml(config), end="")
+        print(options.to_yaml(options.nested(config)), end="")
         return
     found = Results("fbgemm_adapter", options.nested(config), environment.describe())
     with config.machine.applied() as device:
