@@ -14,6 +14,13 @@ struct StateSpec {
   bool per_row;
 };
 
+// A row format at one width.
+struct FormatSpec {
+  const char* name;
+  int row_bytes;
+  int cuda_alignment;
+};
+
 struct Library {
   const char* name_space;
   const char* manifest;
@@ -22,6 +29,7 @@ struct Library {
   Dtype weight_dtype;
   Dtype output_dtype;
   const int* dims;
+  const FormatSpec* formats;  // one for each of `dims`; null if the tables are floats
   int dim_count;
   bool has_optimizer;
   StateSpec states[kMaxStates];
@@ -33,7 +41,7 @@ struct Library {
 template <class Config, size_t kDimCount>
 Library describe(const char* name_space, const char* manifest, const int (&dims)[kDimCount],
                  [[maybe_unused]] const char* const* state_names,
-                 const char* const* hyperparameter_names) {
+                 const char* const* hyperparameter_names, const FormatSpec* formats = nullptr) {
   Library library{};
   library.name_space = name_space;
   library.manifest = manifest;
@@ -42,6 +50,7 @@ Library describe(const char* name_space, const char* manifest, const int (&dims)
   library.weight_dtype = kDtypeOf<typename Config::Weight>;
   library.output_dtype = kDtypeOf<typename Config::Output>;
   library.dims = dims;
+  library.formats = formats;
   library.dim_count = kDimCount;
   library.hyperparameter_names = hyperparameter_names;
   if constexpr (!std::is_void_v<typename Config::Optimizer>) {

@@ -17,7 +17,7 @@
 namespace tbegen {
 
 enum class Pooling { kSum, kMean, kNone };
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64, kOther };
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64, kUInt8, kOther };
 
 struct Float16 {
   uint16_t bits;
@@ -32,6 +32,7 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, float>     ? Dtype::kFloat32
                                                         : Dtype::kBFloat16;
 
 constexpr int size_of(Dtype dtype) {
+  if (dtype == Dtype::kUInt8) return 1;
   if (dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16) return 2;
   return dtype == Dtype::kFloat64 || dtype == Dtype::kInt64 ? 8 : 4;
 }
@@ -57,6 +58,19 @@ struct RowIds {
   }
 };
 
+// Stands for a pruned row in a remapping, and in a batch if its tables allow that.
+constexpr int64_t kPrunedId = -1;
+
+// Where a quantised table's rows are. All zeros for a float table.
+struct Encoding {
+  const int32_t* remapping;  // each id's stored row, or null
+  uint32_t stored_rows;
+  uint32_t row_bytes;  // from one row to the next
+  bool allows_pruned_ids;
+
+  TBEGEN_INLINE bool is_pruned_id(int64_t id) const { return allows_pruned_ids && id == kPrunedId; }
+};
+
 struct Table {
   void* weight;
   void* state[kMaxStates];
@@ -65,7 +79,8 @@ struct Table {
   uint32_t rows;
   uint32_t padding;  // or kNoRow
   int dim;
-  int width;  // the place of `dim` among the library's dims
+  int width;  // the place of `dim`, or of it and a row format, among the library's
+  Encoding encoding;
 };
 
 // int32 or int64. The branch is uniform, and halves the number of kernels.

@@ -58,4 +58,18 @@ const Kernels& kernels_for() {
   }
 }
 
+// A width of a library of quantised tables. Its format takes the place of the tables' dtype.
+template <class Config, int Dim, class Format>
+struct EncodedWidth : Config {
+  using Weight = Format;
+  static constexpr int kDim = Dim;
+};
+
+template <class... Widths>
+const Kernels& kernels_for_formats() {
+  static constexpr WidthKernels kWidths[] = {width_kernels<Widths, Widths::kDim>()...};
+  static constexpr Kernels kKernels{kWidths, nullptr, 0, kRequiredFeatures};
+  return kKernels;
+}
+
 }  // namespace tbegen::cpu

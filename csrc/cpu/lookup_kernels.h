@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd.h"
+#include "cpu/rows.h"
 
 namespace tbegen::cpu {
 
@@ -11,14 +11,14 @@ namespace tbegen::cpu {
 template <class Config, int Dim>
 class RowReader {
  public:
-  using Weight = typename Config::Weight;
+  using Source = Rows<typename Config::Weight, Dim>;
 
   TBEGEN_INLINE explicit RowReader(const LookupArgs& args)
-      : weight_(static_cast<const Weight*>(args.table->weight)),
+      : source_(*args.table),
         indices_(args.indices),
         rows_(args.table->rows),
         padding_(args.table->padding),
-        prefetch_end_(rows_ * Dim * sizeof(Weight) > kCachedBytes ? args.span.id_end - kAhead : 0) {
+        prefetch_end_(rows_ * Source::kBytes > kCachedBytes ? args.span.id_end - kAhead : 0) {
     const int64_t first = args.span.id_begin;
     for (int64_t i = first; i < first + kAhead && i < prefetch_end_; ++i) prefetch(i);
   }
@@ -30,12 +30,12 @@ class RowReader {
     for (int64_t i = begin; i < end; ++i) {
       if (i < prefetch_end_) prefetch(i + kAhead);
       const uint64_t id = indices_[i];
-      if (__builtin_expect(id >= rows_ || id == padding_, 0)) {
+      if (__builtin_expect(id >= rows_ || id == padding_, 0) && !source_.is_pruned_id(id)) {
         bad_ids_ += id >= rows_;
         --counted;
         continue;
       }
-      f(i, weight_ + id * Dim);
+      f(i, source_[id]);
     }
     return counted;
   }
@@ -47,13 +47,16 @@ class RowReader {
  private:
   // A table this small stays in the cache by itself.
   static constexpr uint64_t kCachedBytes = 128 << 10;
-  static constexpr int kAhead = 128 / (kPrefetchedLines<Dim, Weight> + 1);
+  static constexpr int kAhead = 128 / (kPrefetchedLines<Source::kBytes, uint8_t> + 1);
 
   TBEGEN_INLINE void prefetch(int64_t i) const {
-    prefetch_row<Dim>(weight_, uint64_t(indices_[i]) * Dim);
+    if (source_.are_remapped() && i < prefetch_end_) {
+      source_.prefetch_remapping(indices_[i + kAhead]);
+    }
+    source_.prefetch(indices_[i]);
   }
 
-  const Weight* const weight_;
+  const Source source_;
   const IdArray indices_;
   const uint64_t rows_;
   const uint64_t padding_;
@@ -103,7 +106,7 @@ int64_t pool(const LookupArgs& args) {
   const auto pool_bag = [&](int64_t begin, int64_t end, Output* out) TBEGEN_LAMBDA {
     Floats total[kVectors<Dim>];
     each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = Floats{}; });
-    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto* row) TBEGEN_LAMBDA {
+    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto row) TBEGEN_LAMBDA {
       const float scale = Weighted ? sample_weights[i] : 1.f;
       each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
         const Floats x = load<lanes>(row + v * kLanes);
@@ -123,7 +126,7 @@ int64_t gather(const LookupArgs& args) {
   RowReader<Config, Dim> reader(args);
   auto* out = static_cast<typename Config::Output*>(args.values);
   for (int64_t i = args.span.id_begin, end = args.span.id_end; i < end; ++i, out += Dim) {
-    const bool found = reader.each_row(i, i + 1, [&](int64_t, auto* row) TBEGEN_LAMBDA {
+    const bool found = reader.each_row(i, i + 1, [&](int64_t, auto row) TBEGEN_LAMBDA {
       write_row<Dim>(out, args.streamed, [&](int v, auto lanes) TBEGEN_LAMBDA {
         return load<lanes>(row + v * kLanes);
       });
@@ -149,7 +152,7 @@ int64_t sample_weight_gradient(const LookupArgs& args) {
   float* const result = args.sample_weight_gradient;
   const auto dot_bag = [&](int64_t begin, int64_t end, const Output* grad) TBEGEN_LAMBDA {
     for (int64_t i = begin; i < end; ++i) result[i] = 0.f;
-    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto* row) TBEGEN_LAMBDA {
+    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto row) TBEGEN_LAMBDA {
       Floats dot{};
       each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
         dot += load<lanes>(row + v * kLanes) * load<lanes>(grad + v * kLanes);

@@ -58,6 +58,7 @@ void throw_first_fault(const Context& context, const Batch& batch) {
     const int64_t rows = context.tables[segment.table].rows;
     for (; i < batch.ids && i < batch.offsets[segment.first_bag + segment.bags]; ++i) {
       const int64_t id = batch.indices[i];
+      if (context.tables[segment.table].encoding.is_pruned_id(id)) continue;
       if (id < 0 || id >= rows) throw_bad_id(table_name(context.names, segment.table), rows, i, id);
     }
   }

@@ -83,7 +83,7 @@ TBEGEN_INLINE uint32_t row_of(const Feature& feature, int64_t id) {
 // For one of the lanes that read an id: reports or counts it, if it is bad.
 TBEGEN_INLINE void judge_id(const BatchArgs& args, const Feature& feature, int position, int64_t id,
                             unsigned long long* skipped) {
-  if (uint64_t(id) < feature.rows) return;
+  if (uint64_t(id) < feature.rows || feature.is_pruned_id(id)) return;
   if (!args.skip_bad_ids) {
     report(args.sink, &args.sink.faults->id, feature.table, position, id, feature.rows);
   } else if (skipped) {

@@ -33,7 +33,10 @@ struct FaultSink {
 // A segment and its table.
 struct Feature {
   const void* weight;
-  uint64_t first_key;  // a row's sort key is this plus its number; kFrozen leaves it out
+  union {
+    const int32_t* remapping;  // in a lookup; see Encoding
+    uint64_t first_key;  // in an update: a row's sort key is this plus its number, unless kFrozen
+  };
   int64_t value_offset;
   int64_t value_stride;
   uint32_t rows;
@@ -43,13 +46,18 @@ struct Feature {
   uint32_t first_block;
   int table : 20;
   int width : 12;
+  uint32_t stored_rows;
+  uint32_t row_bytes : 31;
+  uint32_t allows_pruned_ids : 1;
+
+  TBEGEN_INLINE bool is_pruned_id(int64_t id) const { return allows_pruned_ids && id == kPrunedId; }
 };
 
 constexpr uint64_t kFrozen = UINT64_MAX;
 constexpr int kMaxTables = (1 << 19) - 1;
 constexpr int kMaxWidths = (1 << 11) - 1;
 // Features travel as kernel arguments, which need no upload and which a CUDA graph keeps.
-constexpr int kFeaturesPerLaunch = 68;
+constexpr int kFeaturesPerLaunch = 62;
 // With about one id a bag, a lane group takes this many bags, to have as many rows in flight.
 constexpr int kShortBags = 4;
 

@@ -70,7 +70,7 @@ void each_launch(const Context& context, const Batch& batch, ThreadsFor threads_
       const Segment& segment = batch.segments[first + f];
       const Table& table = context.tables[segment.table];
       args.features[f] = {table.weight,
-                          0,
+                          {table.encoding.remapping},
                           segment.value_offset,
                           segment.value_stride,
                           table.rows,
@@ -79,7 +79,10 @@ void each_launch(const Context& context, const Batch& batch, ThreadsFor threads_
                           int(segment.bags),
                           uint32_t(blocks),
                           segment.table,
-                          table.width};
+                          table.width,
+                          table.encoding.stored_rows,
+                          table.encoding.row_bytes,
+                          table.encoding.allows_pruned_ids};
       blocks += ceil_div<int64_t>(threads_for(segment, table), kBlock);
     }
     const bool pooled = context.library.pooling != Pooling::kNone;

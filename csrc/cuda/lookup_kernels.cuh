@@ -3,13 +3,13 @@
 #pragma once
 
 #include "common/math.h"
-#include "cuda/batch.cuh"
-#include "cuda/pack.cuh"
+#include "cuda/rows.cuh"
 #include "cuda/width.cuh"
 
 namespace tbegen::cuda {
 
 constexpr int kRowsInFlight = 4;
+constexpr int64_t kNoId = -2;  // not kPrunedId, which counts in a mean
 
 template <class W>
 TBEGEN_INLINE int64_t group_in_feature(const Feature& feature) {
@@ -19,8 +19,8 @@ TBEGEN_INLINE int64_t group_in_feature(const Feature& feature) {
 // One lane's columns of one feature's bags.
 template <class Config, class W>
 struct Pooler {
-  using Weight = typename Config::Weight;
-  using Row = Pack<Weight, W::kVector>;
+  using Reader = Rows<Config, W>;
+  using Row = typename Reader::Row;
 
   const BatchArgs& args;
   const Feature& feature;
@@ -40,15 +40,14 @@ struct Pooler {
     // Every id is asked for before any row, so that their latencies overlap.
 #pragma unroll
     for (int u = 0; u < kRowsInFlight; ++u)
-      ids[u] = positions[u] < 0 ? -1 : args.indices[positions[u]];
+      ids[u] = positions[u] < 0 ? kNoId : args.indices[positions[u]];
     bool suspect = false;
 #pragma unroll
     for (int u = 0; u < kRowsInFlight; ++u) {
-      const uint32_t row = row_of(feature, ids[u]);
-      suspect |= row == kNoRow && positions[u] >= 0;
-      if (row == kNoRow) continue;
-      got.rows[u] = Row::template load<true>(static_cast<const Weight*>(feature.weight) +
-                                             int64_t(row) * W::kDim + column);
+      const bool counts = Reader::counts(feature, ids[u]);
+      suspect |= !counts && positions[u] >= 0;
+      if (!counts) continue;
+      got.rows[u] = Reader::load(Reader::address_of(feature, ids[u]), column);
       got.scales[u] = args.sample_weights ? args.sample_weights[positions[u]] : 1.f;
       ++got.found;
     }
@@ -132,48 +131,51 @@ __global__ void __launch_bounds__(kBlock, 1)
 }
 
 // Without pooling. Each lane finds one id's row, and then the warp copies those 32 rows.
+// All features have one dim, but their formats may differ, so it takes a format at a time.
 template <class Config, class Widths>
 __global__ void __launch_bounds__(kBlock, 1)
     gather_rows(const __grid_constant__ BatchArgs args, int, unsigned long long* skipped) {
-  Widths::choose(args.features[0].width, [&](auto width) {
+  int position = 0;
+  const Feature* const feature = locate_id(args, position);
+  const int64_t id = feature ? args.indices[position] : kNoId;
+  if (feature) judge_id(args, *feature, position, id, skipped);
+
+  Widths::each([&](auto width, int number) {
     using W = decltype(width);
-    using Weight = typename Config::Weight;
-    using Row = Pack<Weight, W::kVector>;
+    using Reader = Rows<Config, W>;
+    using Row = typename Reader::Row;
     constexpr int kInFlight = W::kLanes < kRowsInFlight ? W::kLanes : kRowsInFlight;
 
-    int position = 0;
+    const bool is_taken = feature && feature->width == number;
+    const unsigned taken = __ballot_sync(kWholeWarp, is_taken);
+    if (!taken) return;
     unsigned long long address = 0;
-    const Feature* const feature = locate_id(args, position);
-    if (feature) {
-      const int64_t id = args.indices[position];
-      judge_id(args, *feature, position, id, skipped);
-      if (const uint32_t row = row_of(*feature, id); row != kNoRow) {
-        address = uintptr_t(static_cast<const Weight*>(feature->weight) + int64_t(row) * W::kDim);
-      }
+    if (is_taken && Reader::counts(*feature, id)) {
+      address = uintptr_t(Reader::address_of(*feature, id));
     }
-    const int count = __popc(__ballot_sync(kWholeWarp, feature != nullptr));
+    const int count = kWarp - __clz(taken);
     auto* const out = static_cast<typename Config::Output*>(args.values) +
                       int64_t(__shfl_sync(kWholeWarp, position, 0)) * W::kDim;
 
     for (int first = 0; first < count; first += kInFlight * W::kGroupsPerWarp) {
       const auto source = [&](int u) { return first + u * W::kGroupsPerWarp + W::group_in_warp(); };
-      const Weight* from[kInFlight];
+      const void* from[kInFlight];
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        from[u] = reinterpret_cast<const Weight*>(__shfl_sync(kWholeWarp, address, source(u)));
+        from[u] = reinterpret_cast<const void*>(__shfl_sync(kWholeWarp, address, source(u)));
       }
       for (int column = W::column(0); column < W::kDim; column += W::kLanes * W::kVector) {
         Row rows[kInFlight];
 #pragma unroll
         for (int u = 0; u < kInFlight; ++u) {
-          rows[u] = from[u] ? Row::template load<true>(from[u] + column) : Row{};
+          rows[u] = from[u] ? Reader::load(from[u], column) : Row{};
         }
 #pragma unroll
         for (int u = 0; u < kInFlight; ++u) {
           Floats<W::kVector> values;
 #pragma unroll
           for (int i = 0; i < W::kVector; ++i) values.at[i] = rows[u][i];
-          if (source(u) < count) store_anywhere(out + source(u) * W::kDim + column, values);
+          if (taken >> source(u) & 1) store_anywhere(out + source(u) * W::kDim + column, values);
         }
       }
     }
@@ -188,7 +190,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   const Feature& feature = feature_of_block(args);
   Widths::choose(feature.width, [&](auto width) {
     using W = decltype(width);
-    using Weight = typename Config::Weight;
+    using Reader = Rows<Config, W>;
     using Output = typename Config::Output;
     using Grad = Pack<Output, W::kVector>;
     const int64_t bag = group_in_feature<W>(feature);
@@ -198,16 +200,15 @@ __global__ void __launch_bounds__(kBlock, 1)
         static_cast<const Output*>(args.values) + feature.value_offset + bag * feature.value_stride;
     int count = Config::kPooling == Pooling::kMean ? 0 : 1;
     for (int i = ids.begin; Config::kPooling == Pooling::kMean && i < ids.end; ++i) {
-      count += row_of(feature, args.indices[i]) != kNoRow;
+      count += Reader::counts(feature, args.indices[i]);
     }
     for (int i = ids.begin; i < ids.end; ++i) {
-      const uint32_t row = row_of(feature, args.indices[i]);
-      if (row == kNoRow) continue;
-      const Weight* const weight =
-          static_cast<const Weight*>(feature.weight) + int64_t(row) * W::kDim;
+      const int64_t id = args.indices[i];
+      if (!Reader::counts(feature, id)) continue;
+      const void* const address = Reader::address_of(feature, id);
       float dot = 0.f;
       for (int column = W::column(0); column < W::kDim; column += W::kLanes * W::kVector) {
-        const auto w = Pack<Weight, W::kVector>::template load<true>(weight + column);
+        const auto w = Reader::load(address, column);
         const Grad g = Grad::is_aligned(uintptr_t(grad))
                            ? Grad::template load<true>(grad + column)
                            : Grad::template load<true, false>(grad + column);

@@ -115,8 +115,8 @@ TBEGEN_INLINE void store_anywhere(T* to, const Floats<N>& values) {
   pack.is_aligned(uintptr_t(to)) ? pack.store(to) : pack.template store<false>(to);
 }
 
-template <class T, int N>
-TBEGEN_INLINE void add_scaled(Floats<N>& total, float scale, const Pack<T, N>& pack) {
+template <int N, class Numbers>
+TBEGEN_INLINE void add_scaled(Floats<N>& total, float scale, const Numbers& pack) {
 #pragma unroll
   for (int i = 0; i < N; ++i) total.at[i] += scale * pack[i];
 }

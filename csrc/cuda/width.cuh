@@ -5,8 +5,9 @@
 
 namespace tbegen::cuda {
 
-template <int Dim, int Vector, int Lanes, bool InRegisters>
+template <int Dim, int Vector, int Lanes, bool InRegisters, class RowFormat = void>
 struct Width {
+  using Format = RowFormat;  // void in a library of float tables
   static constexpr int kDim = Dim;
   static constexpr int kVector = Vector;
   static constexpr int kLanes = Lanes;

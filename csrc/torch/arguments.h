@@ -11,6 +11,14 @@ namespace tbegen {
 using Tensors = std::vector<Tensor>;
 using Numbers = std::vector<int64_t>;
 
+// For a library with row formats, whose weights are uint8 of shape [rows, bytes].
+struct EncodingArguments {
+  std::vector<std::string> formats;
+  Numbers dims;
+  Tensors remappings;  // int32; an empty one leaves its table's ids as they are
+  bool allow_pruned_ids = false;
+};
+
 // Empty lists mean the defaults.
 struct TableArguments {
   Tensors weights;
@@ -20,6 +28,7 @@ struct TableArguments {
   Tensors row_keys;
   Numbers first_ids;
   std::vector<std::string> names;
+  EncodingArguments encoding = {};
 };
 
 // Checked tables, and the tensors that keep their memory alive.

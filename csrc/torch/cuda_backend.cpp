@@ -20,6 +20,13 @@ bool is_capturing(cudaStream_t stream) {
 void require_alignment(const TableSet& set) {
   for (size_t t = 0; t < set.tables.size(); ++t) {
     const Table& table = set.tables[t];
+    if (set.library.formats) {
+      const int bytes = set.library.formats[table.width].cuda_alignment;
+      if ((uintptr_t(table.weight) | table.encoding.row_bytes) % bytes == 0) continue;
+      refuse("the rows of table '", table_name(set.arguments.names, t), "' do not start at ",
+             "multiples of ", bytes, " bytes, which CUDA needs for their format and width; pass ",
+             "a clone without padding");
+    }
     const auto require = [&](const void* data, Dtype dtype) {
       const int bytes = std::gcd(16, table.dim * size_of(dtype));
       if (uintptr_t(data) % bytes == 0) return;

@@ -124,9 +124,14 @@ Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& argu
 }
 
 Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
-               Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes) {
-  const TableSet set(registry().library,
-                     {std::move(weights), {}, feature_table_map, padding_idx, {}, {}, {}});
+               Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes,
+               std::optional<std::vector<std::string>> formats, Numbers dims,
+               std::optional<Tensors> remappings, bool allow_pruned_ids) {
+  const EncodingArguments encoding{formats.value_or(std::vector<std::string>{}), dims,
+                                   remappings.value_or(Tensors{}), allow_pruned_ids};
+  const TableSet set(
+      registry().library,
+      {std::move(weights), {}, feature_table_map, padding_idx, {}, {}, {}, encoding});
   return look_up(set, public_channel(set), {indices, offsets, sample_weights, batch_sizes},
                  nullptr);
 }
@@ -164,10 +169,17 @@ void wait() {
 
 int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
              Numbers feature_table_map, Numbers padding_idx, Tensors row_keys, Numbers first_ids,
-             std::vector<std::string> names) {
+             std::vector<std::string> names, std::vector<std::string> formats, Numbers dims,
+             Tensors remappings, bool allow_pruned_ids) {
   const auto set = std::make_shared<TableSet>(
-      registry().library, TableArguments{std::move(weights), std::move(state), feature_table_map,
-                                         padding_idx, row_keys, first_ids, std::move(names)});
+      registry().library, TableArguments{std::move(weights),
+                                         std::move(state),
+                                         feature_table_map,
+                                         padding_idx,
+                                         row_keys,
+                                         first_ids,
+                                         std::move(names),
+                                         {formats, dims, remappings, allow_pruned_ids}});
   bool valid = counters.size() == 3;
   for (const Tensor& counter : counters) {
     valid = valid && counter.defined() && dtype_of(counter) == Dtype::kInt64 &&
@@ -244,7 +256,9 @@ struct Op {
 
 constexpr Op kOps[] = {
     {"forward(Tensor[] weights, Tensor indices, Tensor offsets, Tensor? per_sample_weights=None, "
-     "*, int[] feature_table_map=[], int[] padding_idx=[], int[] batch_sizes=[]) -> Tensor",
+     "*, int[] feature_table_map=[], int[] padding_idx=[], int[] batch_sizes=[], "
+     "str[]? formats=None, int[] dims=[], Tensor[]? index_remapping=None, "
+     "bool allow_pruned_ids=False) -> Tensor",
      TORCH_BOX(&forward)},
     {"update(Tensor(a!)[] weights, Tensor(b!)[] state, Tensor grad, Tensor indices, "
      "Tensor offsets, float[] hyperparameters, float step, Tensor? per_sample_weights=None, "
@@ -253,7 +267,8 @@ constexpr Op kOps[] = {
      TORCH_BOX(&update)},
     {"wait() -> ()", TORCH_BOX(&wait), false},
     {"_bind(Tensor[] weights, Tensor[]? state, Tensor[] counters, int[] feature_table_map, "
-     "int[] padding_idx, Tensor[] row_keys, int[] first_ids, str[] names) -> int",
+     "int[] padding_idx, Tensor[] row_keys, int[] first_ids, str[] names, str[] formats, "
+     "int[] dims, Tensor[] remappings, bool allow_pruned_ids) -> int",
      TORCH_BOX(&bind)},
     {"_release(int handle) -> ()", TORCH_BOX(&release), false},
     {"_flush(int handle) -> ()", TORCH_BOX(&flush), false},

@@ -44,6 +44,63 @@ int width_of(const Library& library, const Tensor& weight, const std::string& ta
          "; add the width to the signature's dims");
 }
 
+void describe_floats(Table& table, const Library& library, const Tensor& weight, Device device,
+                     const std::string& name) {
+  table.width = width_of(library, weight, name);
+  table.rows = uint32_t(weight.size(0));
+  table.dim = int(weight.size(1));
+  table.weight =
+      memory_of(weight, library.weight_dtype, {table.rows, table.dim}, device, "weight", name);
+}
+
+int encoded_width_of(const Library& library, const std::string& format, int64_t dim,
+                     const std::string& table) {
+  std::string served;
+  for (int w = 0; w < library.dim_count; ++w) {
+    if (library.dims[w] == dim && library.formats[w].name == format) return w;
+    served += message(w ? ", " : "", library.formats[w].name, " x ", library.dims[w]);
+  }
+  refuse("table '", table, "' is ", format, " x ", dim, ", but this library serves ", served,
+         "; add it to the signature's formats and dims");
+}
+
+void describe_encoded(Table& table, const Library& library, const TableArguments& arguments,
+                      size_t t, Device device, const std::string& name) {
+  const EncodingArguments& given = arguments.encoding;
+  const Tensor& weight = arguments.weights[t];
+  table.width = encoded_width_of(library, given.formats[t], given.dims[t], name);
+  table.dim = int(given.dims[t]);
+  const int least_bytes = library.formats[table.width].row_bytes;
+  if (!weight.defined() || weight.dim() != 2 || weight.size(0) > kMaxRows ||
+      weight.size(1) < least_bytes || weight.size(1) > INT32_MAX) {
+    refuse("table '", name, "' is ", summary_of(weight), "; it must be uint8 with at most ",
+           kMaxRows, " rows of at least ", least_bytes, " bytes");
+  }
+  const int64_t rows = weight.size(0), row_bytes = weight.size(1);
+  table.weight = memory_of(weight, Dtype::kUInt8, {rows, row_bytes}, device, "weight", name);
+  table.rows = uint32_t(rows);
+  table.encoding = {nullptr, uint32_t(rows), uint32_t(row_bytes), given.allow_pruned_ids};
+  if (given.remappings.empty() || !given.remappings[t].defined()) return;
+  if (const int64_t ids = std::min(given.remappings[t].numel(), kMaxRows)) {
+    table.rows = uint32_t(ids);
+    table.encoding.remapping = static_cast<const int32_t*>(
+        memory_of(given.remappings[t], Dtype::kInt32, {ids}, device, "index_remapping", name));
+  }
+}
+
+void require_fitting(const Library& library, const EncodingArguments& given, size_t tables) {
+  require_one_each("index_remapping", given.remappings.size(), tables);
+  if (library.formats && (given.formats.size() != tables || given.dims.size() != tables)) {
+    refuse(library.name_space, " serves quantised tables; pass formats and dims, each with an ",
+           "entry for each of the ", tables, " tables");
+  }
+  if (!library.formats && (given.formats.size() || given.dims.size() || given.remappings.size() ||
+                           given.allow_pruned_ids)) {
+    refuse(library.name_space, " serves float tables; leave out the arguments for quantised ones, ",
+           "or give the signature formats");
+  }
+}
+
 // Two threads would update shared memory at once, each from its own gradient.
 void refuse_overlap(const TableArguments& arguments) {
   std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
@@ -73,6 +130,7 @@ TableSet::TableSet(const Library& library, TableArguments given)
   require_one_each("padding_idx", arguments.padding_idx.size(), count);
   require_one_each("first_ids", arguments.first_ids.size(), count);
   require_one_each("row_keys", arguments.row_keys.size(), count);
+  require_fitting(library, arguments.encoding, count);
   if (arguments.state && arguments.state->size() != count * library.state_count) {
     std::string names;
     for (int s = 0; s < library.state_count; ++s)
@@ -86,13 +144,11 @@ TableSet::TableSet(const Library& library, TableArguments given)
     const std::string name = table_name(arguments.names, t);
     const Tensor& weight = arguments.weights[t];
     Table& table = tables[t];
-    table.width = width_of(library, weight, name);
-    if (t == 0) device = device_of(weight);
-    const int64_t rows = weight.size(0), dim = weight.size(1);
-    table.rows = uint32_t(rows);
-    table.dim = int(dim);
+    if (t == 0) device = weight.defined() ? device_of(weight) : Device{};
+    library.formats ? describe_encoded(table, library, arguments, t, device, name)
+                    : describe_floats(table, library, weight, device, name);
+    const int64_t rows = table.rows, dim = table.dim;
     table.name_hash = fnv1a(name);
-    table.weight = memory_of(weight, library.weight_dtype, {rows, dim}, device, "weight", name);
     for (int s = 0; arguments.state && s < library.state_count; ++s) {
       const StateSpec& spec = library.states[s];
       table.state[s] =
@@ -132,6 +188,8 @@ bool TableSet::is_current() const {
         weight.size(0) != tables[t].rows)
       return false;
     if (tables[t].ids.keys && arguments.row_keys[t].data_ptr() != tables[t].ids.keys) return false;
+    const void* const remapping = tables[t].encoding.remapping;
+    if (remapping && arguments.encoding.remappings[t].data_ptr() != remapping) return false;
     for (int s = 0; arguments.state && s < library.state_count; ++s) {
       const Tensor& state = (*arguments.state)[t * library.state_count + s];
       if (state.data_ptr() != tables[t].state[s]) return false;

@@ -17,7 +17,8 @@ struct KnownDtype {
 constexpr KnownDtype kDtypes[] = {
     {aoti_torch_dtype_float32, "float32"},   {aoti_torch_dtype_float16, "float16"},
     {aoti_torch_dtype_bfloat16, "bfloat16"}, {aoti_torch_dtype_float64, "float64"},
-    {aoti_torch_dtype_int32, "int32"},       {aoti_torch_dtype_int64, "int64"}};
+    {aoti_torch_dtype_int32, "int32"},       {aoti_torch_dtype_int64, "int64"},
+    {aoti_torch_dtype_uint8, "uint8"}};
 
 }  // namespace
 

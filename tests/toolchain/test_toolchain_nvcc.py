@@ -29,6 +29,10 @@ SIGNATURES = {
         Adam(), dims=[128], dtype=torch.float16, output_dtype=torch.float16, targets=["cuda"]
     ),
 }
+# Every kind of row format, read in whole words and read byte by byte.
+QUANTIZED = Signature(
+    None, dims=[17, 128], formats=["int8", "int4", "int2", "fp8", "fp16"], targets=["cuda"]
+)
 
 LOAD_128_BITS = re.compile(r"\bld\.global[.\w:]*\.(v4\.[fbus]32|v2\.[fbus]64|b128)\b")
 # The update reaches its tables through pointers in memory, so its accesses are generic.
@@ -76,9 +80,9 @@ def test_ptxas_output_is_read():
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize("name", SIGNATURES)
+@pytest.mark.parametrize("name", [*SIGNATURES, "quantized"])
 def test_no_kernel_spills_or_adds_floats_atomically(name):
-    built = build(plan(SIGNATURES[name]))
+    built = build(plan(SIGNATURES.get(name, QUANTIZED)))
     kernels, usages = kernels_in(built.path), kernel_usage(built.log())
     assert {usage.architecture for usage in usages} == set(ARCHITECTURES)
     assert len(usages) == len(kernels)

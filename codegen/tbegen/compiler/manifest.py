@@ -29,7 +29,8 @@ class Manifest:
     @property
     def namespace(self) -> str:
         """`tbegen_<optimizer>_<pooling>[_async]_<digest>`: names the ops, file and folder."""
-        optimizer = (self.signature["optimizer"] or {"name": "lookup"})["name"]
+        lookup = "quantized" if "formats" in self.signature else "lookup"
+        optimizer = (self.signature["optimizer"] or {"name": lookup})["name"]
         words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+", optimizer[:40])
         words.append(self.signature["pooling"])
         if self.signature["enable_async_update"]:
@@ -43,6 +44,8 @@ class Manifest:
         sets = ("dims", "targets")
         if self.interface != wanted.interface or any(set(needs[k]) - set(has[k]) for k in sets):
             return False
+        if not wanted._formats() <= self._formats():
+            return False
         if needs["optimizer"] is None:
             return all(has[key] == needs[key] for key in _LOOKUP_FIELDS)
         return (
@@ -50,6 +53,10 @@ class Manifest:
             and self.states == wanted.states
             and wanted.formulas.items() <= self.formulas.items()
         )
+
+    def _formats(self) -> set[tuple[Any, ...]]:
+        """A library of float tables has the one empty format, which no other library has."""
+        return set(map(tuple, self.signature.get("formats", [()])))
 
     def to_json(self) -> str:
         return json.dumps(attrs.asdict(self), sort_keys=True)

@@ -1,6 +1,7 @@
 """Every decision that templates print: the traced formulas, and each width's shape on a GPU."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -10,12 +11,20 @@ from tbegen.compiler.manifest import Manifest
 from tbegen.compiler.trace import trace
 from tbegen.spec import PerElement, Signature
 from tbegen.spec.optimizer import declaration
+from tbegen.spec.row_format import RowFormat, row_format
 from tbegen.spec.state import State
 
 WARP = 32
 ACCESS_BYTES = 16
 # How many of a row's floats (gradient, weight and state) one lane may hold without spilling.
 LANE_FLOATS = 48
+
+
+class Width(NamedTuple):
+    """What one set of kernels is specialised for."""
+
+    dim: int
+    row_format: RowFormat | None
 
 
 @attrs.frozen
@@ -38,7 +47,9 @@ class Plan:
     """By width. Empty without an optimizer."""
     states: Mapping[str, State]
     """The state that the update uses, in the order declared."""
+    widths: tuple[Width, ...]
     cuda_layouts: tuple[CudaLayout, ...]
+    """One for each of `widths`."""
     manifest: Manifest
 
 
@@ -53,14 +64,19 @@ def plan(signature: Signature) -> Plan:
         declared = declaration(type(optimizer)).states
         states = {name: state for name, state in declared.items() if name in used}
     arrays = 2 + sum(isinstance(state, PerElement) for state in states.values())
-    layouts = tuple(_cuda_layout(dim, signature.dtype.itemsize, arrays) for dim in signature.dims)
+    encoded = tuple(Width(dim, row_format(name)) for name, dim in signature.formats)
+    widths = encoded or tuple(Width(dim, None) for dim in signature.dims)
+    layouts = tuple(_cuda_layout(width, signature.dtype.itemsize, arrays) for width in widths)
     formulas = {str(dim): program.digest() for dim, program in programs.items()}
     manifest = Manifest(signature.describe(), list(states), formulas, resources.digest())
-    return Plan(signature, programs, states, layouts, manifest)
+    return Plan(signature, programs, states, widths, layouts, manifest)
 
 
-def _cuda_layout(dim: int, item_bytes: int, arrays: int) -> CudaLayout:
+def _cuda_layout(width: Width, item_bytes: int, arrays: int) -> CudaLayout:
+    dim, encoding = width
     vector = ACCESS_BYTES // item_bytes
+    if encoding is not None:
+        vector = 8 * encoding.cuda_alignment(dim) // encoding.bits
     while dim % vector or (vector > 1 and vector * arrays > LANE_FLOATS):
         vector //= 2
     vectors = dim // vector

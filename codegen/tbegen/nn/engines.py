@@ -87,6 +87,10 @@ class NativeEngine:
                 str(table.name).encode(errors="backslashreplace").decode()
                 for table in storage.tables
             ],
+            list(storage.formats),
+            [table.dim for table in storage.tables] if storage.formats else [],
+            list(storage.remappings),
+            storage.allow_pruned_ids,
         )
         weakref.finalize(self, _release, ops, self._handle, storage.step.is_cuda)
         self._ops = ops

@@ -66,7 +66,8 @@ def lay_out(batch: Batch, signature: Signature, storage: Storage) -> Layout:
         table = storage.tables[table_index]
         positions = torch.arange(int(offsets[first_bag]), int(offsets[first_bag + sum(ranks)]))
         first_bag += sum(ranks)
-        bad = (indices[positions] < 0) | (indices[positions] >= table.rows)
+        lowest = -1 if storage.allow_pruned_ids else 0
+        bad = (indices[positions] < lowest) | (indices[positions] >= table.rows)
         if signature.on_bad_index == "error" and bad.any():
             raise _bad_id(indices, int(positions[bad][0]), table)
         skipped += int(bad.sum())

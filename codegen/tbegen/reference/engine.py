@@ -8,10 +8,12 @@ import torch
 
 from tbegen.reference.batch import as_float64, lay_out
 from tbegen.reference.rounding import noise, round_to
+from tbegen.reference.row_formats import decoded
 from tbegen.reference.rows import updated_rows
 from tbegen.spec import Signature
 from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.optimizer import declaration
+from tbegen.spec.row_format import row_format
 
 
 @attrs.frozen(eq=False)
@@ -25,7 +27,7 @@ class ReferenceEngine:
         layout = lay_out(batch, self.signature, self.storage)
         output = torch.zeros(math.prod(layout.output_shape), dtype=torch.float64)
         for feature in layout.features:
-            rows = _read(self.storage.weights[feature.table], feature.ids)
+            rows = self.weight_rows(feature.table, feature.ids)
             terms = rows * (feature.sample_weights / feature.divisors)[:, None]
             output.index_add_(0, feature.cells.flatten(), terms.flatten())
         if layout.skipped:
@@ -38,7 +40,7 @@ class ReferenceEngine:
         flat = layout.flat_gradient(grad)
         result = torch.zeros(len(batch.indices), dtype=torch.float64)
         for feature in layout.features:
-            rows = _read(self.storage.weights[feature.table], feature.ids)
+            rows = self.weight_rows(feature.table, feature.ids)
             result[feature.positions] = (rows * flat[feature.cells]).sum(-1) / feature.divisors
         return result.float().to(grad.device)
 
@@ -92,6 +94,20 @@ class ReferenceEngine:
             sums = torch.zeros(len(distinct), table.dim, dtype=torch.float64)
             gradients.append((distinct, sums.index_add_(0, slots, torch.cat(table_terms))))
         return gradients
+
+    def weight_rows(self, table: int, ids: torch.Tensor) -> torch.Tensor:
+        """Float64 `[len(ids), dim]`. A pruned row is zeros."""
+        storage = self.storage
+        weight, dim = storage.weights[table], storage.tables[table].dim
+        if not storage.formats:
+            return _read(weight, ids)
+        if storage.remappings and len(remapping := storage.remappings[table]):
+            ids = torch.where(ids < 0, ids, remapping.cpu()[ids])
+        kept = (ids >= 0) & (ids < len(weight))
+        data = weight[ids[kept].to(weight.device)]
+        rows = torch.zeros(len(ids), dim, dtype=torch.float64)
+        rows[kept] = decoded(data, row_format(storage.formats[table]), dim)
+        return rows
 
     def tensors(self, table: int) -> dict[str, torch.Tensor]:
         """What is stored for a table: "weight", then its state."""

@@ -38,6 +38,12 @@ class Storage:
     """If rows are slots: each table's int64 id for each row, which rounding noise follows."""
     first_ids: Sequence[int] = ()
     """If tables are shards: the id of each one's first row, for the same purpose."""
+    formats: Sequence[str] = ()
+    """If tables are quantised: each one's row format. `weights` are then uint8 `[rows, bytes]`."""
+    remappings: Sequence[torch.Tensor] = ()
+    """For each quantised table, each id's int32 row, or -1 if it is pruned; or an empty tensor."""
+    allow_pruned_ids: bool = False
+    """Whether the id -1 is a pruned row of a quantised table, and not a bad id."""
 
     def map(self, fn: Callable[[torch.Tensor], torch.Tensor], weights: bool = True) -> "Storage":
         """The same tables, with `fn` of each tensor."""
@@ -46,9 +52,14 @@ class Storage:
             self.feature_table_map,
             [fn(weight) for weight in self.weights] if weights else self.weights,
             [{name: fn(tensor) for name, tensor in state.items()} for state in self.states],
-            *map(fn, (self.step, self.seed, self.skipped)),
+            fn(self.step),
+            fn(self.seed),
+            fn(self.skipped),
             [fn(keys) for keys in self.row_keys],
             self.first_ids,
+            self.formats,
+            [fn(remapping) for remapping in self.remappings],
+            self.allow_pruned_ids,
         )
 
 

@@ -18,6 +18,7 @@ import attrs
 
 from tbegen.errors import SpecError, TbegenError
 from tbegen.spec.optimizer import Optimizer, declaration
+from tbegen.spec.row_format import row_format
 from tbegen.spec.signature import BAD_INDEX_POLICIES, POOLINGS, TARGETS, Signature
 from tbegen.spec.validation import DTYPES, MAX_DIM, whole_number
 from tbegen.spec.yaml_file import Node, read_yaml
@@ -49,11 +50,12 @@ def load_signatures(path: str | os.PathLike[str]) -> list[Signature]:
     """Each distinct signature that the file describes. The Python files that it names are run."""
     root = read_yaml(path)
     _check_version(root)
-    given = root.mapping(["optimizer", *_VARYING, "dims", "targets", "version"])
+    given = root.mapping(["optimizer", *_VARYING, "dims", "formats", "targets", "version"])
     for key, example in _REQUIRED.items():
         if key not in given:
             raise root.error(f"the key {key!r} is missing; add a line such as `{key}: {example}`")
     dims = [_dim(node) for node in given["dims"].members()]
+    formats = _formats(given.get("formats"))
     choices = _read_choices(given, _VARYING)
     choices["targets"] = _target_sets(given.get("targets"))
     finder = _ClassFinder(root.path.absolute().parent)
@@ -70,6 +72,8 @@ def load_signatures(path: str | os.PathLike[str]) -> list[Signature]:
                 fields["enable_async_update"] = False
             with given.get("enable_async_update", root).blamed():
                 signature = Signature(optimizer, dims=dims, **fields)
+            with given.get("formats", root).blamed():
+                signature = attrs.evolve(signature, formats=tuple(formats))
             signatures.setdefault((type(optimizer), signature), signature)
     return list(signatures.values())
 
@@ -87,6 +91,22 @@ def _dim(node: Node) -> int:
     value = node.integer()
     with node.blamed():
         return whole_number(node.name, value, 1, MAX_DIM)
+
+
+def _formats(node: Node | None) -> list[Any]:
+    """A list of names, each for every dim, or a mapping from each name to its dims."""
+    if node is None or node.is_blank:
+        return []
+    if node.kind == "mapping":
+        by_name = node.mapping().items()
+        return [(name, _dim(dim)) for name, dims in by_name for dim in dims.members()]
+    return list(map(_format_name, node.members()))
+
+
+def _format_name(node: Node) -> str:
+    name = node.text()
+    with node.blamed():
+        return row_format(name).name
 
 
 def _target_sets(node: Node | None) -> list[list[str]]:

@@ -8,6 +8,7 @@ import torch
 
 from tbegen.errors import SpecError
 from tbegen.spec.optimizer import Optimizer, check_optimizer, declaration, options
+from tbegen.spec.row_format import row_format
 from tbegen.spec.validation import (
     MAX_DIM,
     dtype_name,
@@ -63,6 +64,20 @@ def _targets(values: Iterable[str]) -> tuple[str, ...]:
     return tuple(target for target in TARGETS if target in targets)
 
 
+def _formats(values: object, dims: tuple[int, ...]) -> tuple[tuple[str, int], ...]:
+    if isinstance(values, list | tuple) and not values:
+        return ()
+    pairs = set()
+    for member in _members("formats", values, "[int8, int4]"):
+        if isinstance(member, list | tuple) and len(member) == 2:
+            pairs.add((row_format(member[0]).name, whole_number("a dim", member[1], 1, MAX_DIM)))
+        else:
+            pairs |= {(row_format(member).name, dim) for dim in dims}
+    if (paired := {dim for _, dim in pairs}) != set(dims):
+        raise SpecError(f"formats has the dims {sorted(paired)}; give it those of dims, {[*dims]}")
+    return tuple(sorted(pairs))
+
+
 def _optimizer_key(optimizer: Optimizer | None) -> str:
     return repr(describe_optimizer(optimizer))
 
@@ -85,8 +100,16 @@ class Signature:
         default="error", validator=one_of(BAD_INDEX_POLICIES), kw_only=True
     )
     targets: tuple[str, ...] = attrs.field(default=("cpu",), converter=_targets, kw_only=True)
+    formats: tuple[tuple[str, int], ...] = attrs.field(default=(), kw_only=True)
+    """For quantised tables: `(row format, dim)` pairs. A name alone stands for it at every dim."""
 
     def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "formats", _formats(self.formats, self.dims))
+        if self.formats and (self.optimizer is not None or self.dtype != torch.float32):
+            raise SpecError(
+                "formats is set, and quantised tables have neither an optimizer nor a dtype; set "
+                "the optimizer to none and leave dtype out"
+            )
         if self.optimizer is not None:
             check_optimizer(self.optimizer)
         elif self.enable_async_update:
@@ -98,7 +121,8 @@ class Signature:
     def describe(self) -> dict[str, Any]:
         """The signature as JSON values."""
         return {
-            **attrs.asdict(self, recurse=False),
+            **attrs.asdict(self, recurse=False, filter=lambda field, _: field.name != "formats"),
+            **({"formats": list(map(list, self.formats))} if self.formats else {}),
             "optimizer": describe_optimizer(self.optimizer),
             "dims": list(self.dims),
             "dtype": dtype_name(self.dtype),

@@ -38,9 +38,12 @@ def register(namespace: str, manifest: Manifest) -> None:
         feature_table_map: Sequence[int] = (),
         padding_idx: Sequence[int] = (),
         batch_sizes: Sequence[int] = (),
+        dims: Sequence[int] = (),
+        **_: object,
     ) -> torch.Tensor:
         _require_one_device(weights, indices, offsets, per_sample_weights)
-        dims = [weights[table].shape[1] for table in feature_table_map or range(len(weights))]
+        dims = dims or [weight.shape[1] for weight in weights]
+        dims = [dims[table] for table in feature_table_map or range(len(weights))]
         pooling, dtype = manifest.signature["pooling"], manifest.signature["output_dtype"]
         shape = output_shape(pooling, dims, indices.shape[0], offsets.shape[0], batch_sizes)
         return weights[0].new_empty(shape, dtype=DTYPES[dtype])
