@@ -2,7 +2,7 @@
 
 from tbegen import optim
 from tbegen.errors import TbegenError
-from tbegen.nn import SparseOptimizer, TableBatchedEmbedding, clip_grad_norm_
+from tbegen.nn import QuantizedEmbedding, SparseOptimizer, TableBatchedEmbedding, clip_grad_norm_
 from tbegen.spec import Optimizer, PerElement, PerRow, Row, Signature, Table
 from tbegen.toolchain import load
 
@@ -10,6 +10,7 @@ __all__ = [
     "Optimizer",
     "PerElement",
     "PerRow",
+    "QuantizedEmbedding",
     "Row",
     "Signature",
     "SparseOptimizer",

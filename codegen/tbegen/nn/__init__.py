@@ -2,6 +2,7 @@
 
 from tbegen.nn.clipping import clip_grad_norm_
 from tbegen.nn.embedding import TableBatchedEmbedding
+from tbegen.nn.quantized import QuantizedEmbedding
 from tbegen.nn.sparse_optimizer import SparseOptimizer
 
-__all__ = ["SparseOptimizer", "TableBatchedEmbedding", "clip_grad_norm_"]
+__all__ = ["QuantizedEmbedding", "SparseOptimizer", "TableBatchedEmbedding", "clip_grad_norm_"]

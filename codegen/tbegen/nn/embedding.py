@@ -1,7 +1,7 @@
 """`TableBatchedEmbedding`."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch._compile import _disable_dynamo
@@ -10,6 +10,7 @@ from tbegen.errors import SpecError
 from tbegen.nn import arguments, memory, traced
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.nn.parameters import TableParameters, holders
+from tbegen.nn.quantized import QuantizedEmbedding
 from tbegen.nn.sparse_gradient import sparse_lookup
 from tbegen.nn.stored import StoredTables
 from tbegen.spec import Optimizer, Signature, Table
@@ -100,6 +101,15 @@ class TableBatchedEmbedding(StoredTables):
     def skipped_ids(self) -> int:
         """How many ids lookups have left out under `on_bad_index="skip"`."""
         return int(self._settled().skipped)
+
+    def quantize(self, formats: str | Iterable[str], **keywords: Any) -> QuantizedEmbedding:
+        """A copy for serving, in one row format or one for each table. See docs/quantization.md."""
+        storage, signature = self._settled(), self.signature
+        same = {key: getattr(signature, key) for key in ("pooling", "output_dtype", "on_bad_index")}
+        same |= {"feature_table_map": storage.feature_table_map, "backend": self._backend}
+        return QuantizedEmbedding.from_float(
+            storage.tables, formats, storage.weights, **(same | keywords)
+        )
 
     def freeze(self, table: str | int) -> None:
         """Stop training a table, given by name or index. It is still looked up."""

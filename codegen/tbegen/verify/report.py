@@ -53,10 +53,11 @@ class Report:
         signature = self.signature
         optimizer = "no optimizer" if signature.optimizer is None else repr(signature.optimizer)
         update = ", asynchronous" if signature.enable_async_update else ""
+        formats = ", ".join(dict(signature.formats)) or dtype_name(signature.dtype)
         return "\n".join(
             [
                 f"{'ok' if self.ok else 'MISMATCH'}: {optimizer}, pooling {signature.pooling}, "
-                f"{dtype_name(signature.dtype)}{update}",
+                f"{formats}{update}",
                 *(f"  ran: {line}" for line in self.ran),
                 *(f"  not run: {line}" for line in self.not_run),
                 f"  worst error: {self.worst}",

@@ -11,6 +11,7 @@ from tbegen.spec import Signature
 from tbegen.spec.signature import TARGETS
 from tbegen.spec.validation import require_choice
 from tbegen.verify.cases import cases_for
+from tbegen.verify.quantized import QuantizedTrial
 from tbegen.verify.report import Finding, Report
 from tbegen.verify.trial import Trial
 
@@ -42,7 +43,7 @@ def verify(
         for widths in _width_groups(signature):
             label = f"{target}, widths {list(widths)}"
             try:
-                worst = _worst_finding(attrs.evolve(signature, dims=widths), target, place)
+                worst = _worst_finding(_at_widths(signature, widths), target, place)
             except BuildError:
                 if widths[0] in signature.dims or os.environ.get("TBEGEN_NO_COMPILE") != "1":
                     raise
@@ -69,12 +70,24 @@ def _width_groups(signature: Signature) -> list[Sequence[int]]:
     return [signature.dims, odd] if odd else [signature.dims]
 
 
+def _at_widths(signature: Signature, widths: Sequence[int]) -> Signature:
+    """Widths that the signature lacks get each of its row formats."""
+    formats = [
+        (name, width)
+        for name, dim in signature.formats
+        for width in widths
+        if width == dim or width not in signature.dims
+    ]
+    return attrs.evolve(signature, dims=widths, formats=tuple(formats))
+
+
 def _worst_finding(signature: Signature, target: str, device: torch.device) -> Finding:
     findings: list[Finding] = []
+    trial = QuantizedTrial if signature.formats else Trial
     with torch.random.fork_rng(devices=[device] if target == "cuda" else []), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for case in cases_for(signature):
-            for step in Trial(signature, case, target, device).steps():
+            for step in trial(signature, case, target, device).steps():
                 findings += step
                 if any(finding.ratio > 1 for finding in step):
                     return max(step, key=_severity)

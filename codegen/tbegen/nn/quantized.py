@@ -1,0 +1,279 @@
+"""`QuantizedEmbedding`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from tbegen import compiler
+from tbegen.nn import arguments, memory, quantized_file, quantized_ops, row_codec
+from tbegen.nn import quantized_arguments as checks
+from tbegen.nn.engines import LazyEngine, target_for
+from tbegen.nn.quantized_arguments import Formats, Remappings
+from tbegen.spec import Signature, Table
+from tbegen.spec.engine import Batch, Storage
+from tbegen.spec.row_format import row_format
+from tbegen.spec.validation import require_choice
+
+_Self = TypeVar("_Self", bound="QuantizedEmbedding")
+
+
+class QuantizedEmbedding(torch.nn.Module):
+    """Looks up and pools rows that are stored in few bits, each table in a format of its own.
+
+    `rows` holds each table's uint8 `[rows, bytes]` in FBGEMM's layout, and is not copied if
+    kernels can read it in place. The keywords are described in docs/quantization.md.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        formats: Formats,
+        rows: Iterable[Tensor],
+        *,
+        index_remapping: Remappings = None,
+        allow_pruned_ids: bool = False,
+        pooling: str = "sum",
+        feature_table_map: Iterable[int] | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        on_bad_index: str = "error",
+        device: torch.device | str | int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        require_choice("allow_pruned_ids", allow_pruned_ids, (False, True))
+        self.tables = named = arguments.named_tables(tables)
+        row_formats = checks.row_formats(formats, named)
+        self.formats = tuple(row_format.name for row_format in row_formats)
+        self._features = arguments.feature_tables(feature_table_map, len(named))
+        self._allow_pruned_ids, self._backend = allow_pruned_ids, backend
+        dims = [table.dim for table in named]
+        signature = Signature(
+            None,
+            pooling,
+            dims=dims,
+            formats=tuple(zip(self.formats, dims, strict=True)),
+            output_dtype=output_dtype,
+            on_bad_index=on_bad_index,
+        )
+        arguments.require_trainable(signature)
+
+        # The format is in the key, so that a state_dict of another format cannot load.
+        self._row_keys = [f"rows_{i}_{self.formats[i]}x{dim}" for i, dim in enumerate(dims)]
+        self._remapping_keys = [f"remapping_{i}" for i in range(len(named))]
+        remappings = checks.remappings(index_remapping, named)
+        for i, data in enumerate(checks.one_each("rows", rows, named)):
+            checks.require_rows(data, named[i], row_formats[i], remappings[i] is not None)
+            device = data.device if device is None else device
+            remapping = checks.stored_remapping(remappings[i], named[i], len(data))
+            self.register_buffer(self._row_keys[i], data.to(device))
+            self.register_buffer(self._remapping_keys[i], remapping.to(device).contiguous())
+        self._attach(signature, skipped=0)
+
+    @classmethod
+    def from_float(
+        cls: type[_Self],
+        tables: Iterable[Table],
+        formats: Formats,
+        weights: Iterable[Tensor],
+        *,
+        index_remapping: Remappings = None,
+        **keywords: Any,
+    ) -> _Self:
+        """Quantise `[rows, dim]` floats. With a remapping, only the rows that it keeps."""
+        named = arguments.named_tables(tables)
+        row_formats = checks.row_formats(formats, named)
+        remappings = checks.remappings(index_remapping, named)
+        rows = []
+        for i, weight in enumerate(checks.one_each("weights", weights, named)):
+            checks.require_floats(weight, named[i])
+            remapping, kept = remappings[i], None
+            if remapping is not None:
+                kept = checks.kept_rows(remapping.to(weight.device), named[i])
+                remappings[i] = remapping.to(torch.int32, copy=True)
+            rows.append(row_codec.quantize(weight, row_formats[i], str(named[i].name), kept))
+        names = [row_format.name for row_format in row_formats]
+        return cls(named, names, rows, index_remapping=remappings, **keywords)
+
+    @classmethod
+    def from_prepacked(
+        cls: type[_Self],
+        tables: Iterable[Table],
+        formats: Formats,
+        prepacked: Iterable[Tensor],
+        **keywords: Any,
+    ) -> _Self:
+        """Import what `torch.ops.quantized.embedding_bag_{byte,4bit,2bit}_prepack` returns."""
+        named = arguments.named_tables(tables)
+        row_formats = checks.row_formats(formats, named)
+        rows = []
+        for i, data in enumerate(checks.one_each("prepacked", prepacked, named)):
+            checks.require_bytes(data, named[i])
+            name = str(named[i].name)
+            rows.append(row_codec.from_prepacked(data, row_formats[i], named[i].dim, name))
+        return cls(named, [row_format.name for row_format in row_formats], rows, **keywords)
+
+    @classmethod
+    def load(
+        cls: type[_Self], path: str | os.PathLike[str], *, mmap: bool = True, **keywords: Any
+    ) -> _Self:
+        """Map a file that `save` wrote, or copy it into memory. `keywords` override its own."""
+        stored = quantized_file.read(path)
+        if not mmap:
+            for key in ("rows", "index_remapping"):
+                stored[key] = [None if t is None else _on_huge_pages(t) for t in stored[key]]
+        return cls(**(stored | keywords))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, with all that `load` needs."""
+        quantized_file.write(path, self.signature, self._settled())
+
+    @property
+    def signature(self) -> Signature:
+        return self._engine.plan.signature
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the rows and remappings."""
+        storage = self._engine.storage
+        return sum(tensor.nbytes for tensor in (*storage.weights, *storage.remappings))
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        *,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> Tensor:
+        """As `TableBatchedEmbedding.forward`."""
+        batch = arguments.make_batch(
+            indices,
+            offsets,
+            per_sample_weights,
+            batch_size_per_feature_per_rank,
+            len(self._features),
+            self._device,
+        )
+        weights = batch.per_sample_weights
+        if weights is not None and weights.requires_grad and torch.is_grad_enabled():
+            if not self._is_meta:
+                return self._look_up_with_gradient(batch)
+            batch = batch._replace(per_sample_weights=weights.detach())
+        if torch.compiler.is_compiling() or self._is_meta:
+            rows = [getattr(self, key) for key in self._row_keys]
+            remappings = [getattr(self, key) for key in self._remapping_keys]
+            output: Tensor = quantized_ops.lookup(rows, remappings, *batch, self._layout)
+            return output
+        return self._engine.get().lookup(batch)
+
+    def weights(self) -> list[Tensor]:
+        """A dequantised float32 `[rows, dim]` copy of each table. A pruned id's row is zeros."""
+        storage, copies = self._settled(), []
+        for i, table in enumerate(self.tables):
+            rows = row_codec.dequantize(storage.weights[i], row_format(self.formats[i]), table.dim)
+            if len(remapping := storage.remappings[i]):
+                rows = torch.cat([rows, rows.new_zeros(1, table.dim)])[remapping]
+            copies.append(rows)
+        return copies
+
+    def rows(self) -> list[Tensor]:
+        """Each table's live uint8 `[stored rows, bytes]`, in FBGEMM's layout."""
+        return list(self._settled().weights)
+
+    def index_remapping(self) -> list[Tensor | None]:
+        return [ids if len(ids) else None for ids in self._settled().remappings]
+
+    def skipped_ids(self) -> int:
+        """How many ids lookups have left out under `on_bad_index="skip"`."""
+        return int(self._settled().skipped)
+
+    def flush(self) -> None:
+        """Wait for pending lookups, and raise their errors."""
+        self._engine.wait()
+
+    def extra_repr(self) -> str:
+        pairs = zip(self.tables[:8], self.formats, strict=False)
+        shapes = [f"{table.name!r}: {table.rows} x {table.dim} {name}" for table, name in pairs]
+        shapes += [f"and {len(self.tables) - 8} more"] if len(self.tables) > 8 else []
+        return f"{', '.join(shapes)}, pooling={self.signature.pooling!r}"
+
+    @_disable_dynamo
+    def _look_up_with_gradient(self, batch: Batch) -> Tensor:
+        output: Tensor = quantized_ops.WeightedLookup.apply(  # type: ignore[no-untyped-call]
+            batch.per_sample_weights, self._engine.get(), batch
+        )
+        return output
+
+    def _attach(self, signature: Signature, skipped: int) -> None:
+        """Start to use the buffers as they are now."""
+        self._device = device = getattr(self, self._row_keys[0]).device
+        self._is_meta = device.type == "meta"
+        target = target_for(self._backend, device)
+        for key, table, name in zip(self._row_keys, self.tables, self.formats, strict=True):
+            data = getattr(self, key)
+            setattr(self, key, checks.readable(data, row_format(name), table.dim, target != "cpu"))
+        step, seed, skipped_ids = (memory.new_counter(value, device) for value in (0, 0, skipped))
+        storage = Storage(
+            self.tables,
+            self._features,
+            [getattr(self, key) for key in self._row_keys],
+            [{} for _ in self.tables],
+            step,
+            seed,
+            skipped_ids,
+            formats=self.formats,
+            remappings=[getattr(self, key) for key in self._remapping_keys],
+            allow_pruned_ids=self._allow_pruned_ids,
+        )
+        plan = compiler.plan(attrs.evolve(signature, targets=[target]))
+        self._engine = LazyEngine(plan, storage, self._backend)
+        self._layout = quantized_ops.layout_of(signature, storage, self._backend)
+
+    def _settled(self) -> Storage:
+        self.flush()
+        return self._engine.storage
+
+    def _skipped_so_far(self) -> int:
+        return 0 if self._is_meta else self.skipped_ids()
+
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        """Behind `.to()` and its kin. The output follows a cast; the rows stay as they are."""
+        skipped = self._skipped_so_far()
+        output = fn(torch.empty(0, dtype=self.signature.output_dtype, device=self._device))
+        signature = attrs.evolve(self.signature, output_dtype=output.dtype)
+        target_for(self._backend, output.device)
+        super()._apply(  # type: ignore[no-untyped-call]
+            lambda tensor: memory.converted(tensor, fn, tensor.dtype), recurse
+        )
+        self._attach(signature, skipped)
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.flush()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Mapping[str, Any], *args: Any
+    ) -> None:
+        skipped = self._skipped_so_far()
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        self._attach(self.signature, skipped)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        kept = {key: value for key, value in state.items() if key != "_engine"}
+        return {**kept, "_stored": (self.signature, self._skipped_so_far())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kept = {key: value for key, value in state.items() if key != "_stored"}
+        super().__setstate__(kept)  # type: ignore[no-untyped-call]
+        self._attach(*state["_stored"])
+
+
+def _on_huge_pages(tensor: Tensor) -> Tensor:
+    return memory.allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)

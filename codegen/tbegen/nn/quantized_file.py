@@ -1,0 +1,94 @@
+"""Quantised tables in a safetensors file. All but the tensors is JSON in its metadata."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import attrs
+import torch
+
+from tbegen.errors import SpecError, TbegenError
+from tbegen.spec import Signature, Table
+from tbegen.spec.engine import Storage
+from tbegen.spec.validation import DTYPES, dtype_name
+
+VERSION = 1
+
+_KEY = "tbegen.quantized"
+
+
+def write(path: str | os.PathLike[str], signature: Signature, storage: Storage) -> None:
+    """By a rename, so that a process that has the old file mapped goes on reading that one."""
+    described = {
+        "version": VERSION,
+        "tables": [attrs.asdict(table) for table in storage.tables],
+        "formats": list(storage.formats),
+        "pooling": signature.pooling,
+        "feature_table_map": list(storage.feature_table_map),
+        "output_dtype": dtype_name(signature.output_dtype),
+        "on_bad_index": signature.on_bad_index,
+        "allow_pruned_ids": storage.allow_pruned_ids,
+    }
+    tensors, seen = {}, set()
+    for kind, group in (("rows", storage.weights), ("remapping", storage.remappings)):
+        for index, tensor in enumerate(group):
+            # safetensors refuses tensors that share memory.
+            shared = tensor.untyped_storage().data_ptr() in seen
+            seen.add(tensor.untyped_storage().data_ptr())
+            tensors[f"{index}.{kind}"] = tensor.to("cpu", copy=shared)
+    safetensors, target = _safetensors(), Path(path)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would let only the owner read it
+        safetensors.torch.save_file(tensors, partial, {_KEY: json.dumps(described)})
+        partial.chmod(mode)
+        partial.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OSError(f"cannot write {target}: {error}; check its folder") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arguments of a `QuantizedEmbedding`. The tensors are private maps of the file."""
+    safetensors = _safetensors()
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            if _KEY not in (metadata := file.metadata() or {}):
+                raise SpecError(f"{path} holds no quantised tables; pass a file that `save` wrote")
+            fields: dict[str, Any] = json.loads(metadata[_KEY])
+            if (version := fields.pop("version")) != VERSION:
+                raise SpecError(
+                    f"{path} has version {version}, and this tbegen reads version {VERSION}; "
+                    "upgrade tbegen"
+                )
+            numbers = range(len(fields["tables"]))
+            remappings: list[torch.Tensor] = [file.get_tensor(f"{i}.remapping") for i in numbers]
+            return fields | {
+                "tables": [Table(**table) for table in fields["tables"]],
+                "rows": [file.get_tensor(f"{i}.rows") for i in numbers],
+                "index_remapping": [ids if ids.numel() else None for ids in remappings],
+                "output_dtype": DTYPES[fields["output_dtype"]],
+            }
+    except (
+        safetensors.SafetensorError,
+        json.JSONDecodeError,
+        AttributeError,
+        KeyError,
+        TypeError,
+    ) as error:
+        raise SpecError(f"{path} is damaged ({error}); copy or save it again") from None
+
+
+def _safetensors() -> ModuleType:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        raise TbegenError(
+            f"saving and loading quantised tables needs {error.name}; install tbegen[serve]"
+        ) from None
+    return safetensors
