@@ -14,6 +14,7 @@ from typing import Any
 BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "memory": "measure the extra memory of building tables and of training steps",
+    "quantized": "time lookups in quantised tables beside FBGEMM's inference module",
 }
 
 
