@@ -57,7 +57,7 @@ constexpr uint64_t kFrozen = UINT64_MAX;
 constexpr int kMaxTables = (1 << 19) - 1;
 constexpr int kMaxWidths = (1 << 11) - 1;
 // Features travel as kernel arguments, which need no upload and which a CUDA graph keeps.
-constexpr int kFeaturesPerLaunch = 62;
+constexpr int kFeaturesPerLaunch = 60;
 // With about one id a bag, a lane group takes this many bags, to have as many rows in flight.
 constexpr int kShortBags = 4;
 
