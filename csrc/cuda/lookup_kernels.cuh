@@ -33,14 +33,25 @@ struct Pooler {
     int found;
   };
 
+  // Widening an id waits for its load, so that comes after all the loads.
+  template <class Id>
+  TBEGEN_INLINE void read_ids(const int (&positions)[kRowsInFlight],
+                              int64_t (&ids)[kRowsInFlight]) const {
+    Id stored[kRowsInFlight] = {};
+#pragma unroll
+    for (int u = 0; u < kRowsInFlight; ++u) {
+      if (positions[u] >= 0) stored[u] = static_cast<const Id*>(args.indices.data)[positions[u]];
+    }
+#pragma unroll
+    for (int u = 0; u < kRowsInFlight; ++u) ids[u] = positions[u] < 0 ? kNoId : stored[u];
+  }
+
   // Starts loading the rows at these positions; -1, padding and bad ids give zeros.
   TBEGEN_INLINE InFlight fetch(const int (&positions)[kRowsInFlight]) const {
     InFlight got{};
     int64_t ids[kRowsInFlight];
     // Every id is asked for before any row, so that their latencies overlap.
-#pragma unroll
-    for (int u = 0; u < kRowsInFlight; ++u)
-      ids[u] = positions[u] < 0 ? kNoId : args.indices[positions[u]];
+    args.indices.wide ? read_ids<int64_t>(positions, ids) : read_ids<int32_t>(positions, ids);
     bool suspect = false;
 #pragma unroll
     for (int u = 0; u < kRowsInFlight; ++u) {

@@ -142,7 +142,7 @@ def test_runs_of_duplicates_of_every_awkward_length(backend, dim):
     assert_same(module.weights()[0], expected)
 
 
-@pytest.mark.parametrize("features", [68, 69, 150])
+@pytest.mark.parametrize("features", [60, 61, 150])
 @pytest.mark.parametrize("variable", [False, True])
 def test_more_features_than_one_launch_takes(backend, features, variable):
     tables = [Table(3 + index % 5, (7, 16)[index % 2]) for index in range(features - 3)]

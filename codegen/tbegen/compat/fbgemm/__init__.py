@@ -28,6 +28,7 @@ from tbegen.compat.fbgemm.enums import (
     UserEnabledConfigDefinition,
     WeightDecayMode,
 )
+from tbegen.compat.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from tbegen.compat.fbgemm.training import SplitTableBatchedEmbeddingBagsCodegen
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "FP8QuantizationConfig",
     "GlobalWeightDecayDefinition",
     "GradSumDecay",
+    "IntNBitTableBatchedEmbeddingBagsCodegen",
     "LearningRateMode",
     "MultiPassPrefetchConfig",
     "OptimType",
