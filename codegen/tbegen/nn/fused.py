@@ -32,8 +32,16 @@ class _Updater:
 class FusedLookup:
     """Refers to no module, so that a module's tables are freed as soon as it is."""
 
-    def __init__(self, engine: LazyEngine, optimizer: FusedOptimizer, frozen: set[int]) -> None:
+    def __init__(
+        self,
+        engine: LazyEngine,
+        optimizer: FusedOptimizer,
+        frozen: set[int],
+        is_sharded: bool = False,
+    ) -> None:
+        """`is_sharded` says that no other rank has these rows, so DDP around them is harmless."""
         self.engine = engine
+        self.is_sharded = is_sharded
         self.updater = _Updater(engine, optimizer, frozen)
         self.stepper = Stepper(self.updater, engine.device)
 
@@ -44,7 +52,8 @@ class FusedLookup:
         return output
 
     def lookup_for_training(self, batch: Batch) -> torch.Tensor:
-        self._refuse_replication()
+        if not self.is_sharded:
+            self._refuse_replication()
         self.stepper.note_lookup()
         return self.engine.get().lookup(batch)
 

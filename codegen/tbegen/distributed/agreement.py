@@ -1,0 +1,21 @@
+"""Makes one rank's error every rank's, so that none is left waiting in a collective."""
+
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from tbegen.errors import BuildError, SpecError
+
+_KINDS = (BuildError, SpecError, IndexError, TypeError, ValueError)
+
+
+def raise_everywhere(error: Exception | None, group: dist.ProcessGroup) -> NoReturn:
+    """Every rank of `group` calls this once it knows that one of them has failed."""
+    report = None
+    if error is not None:
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+        report = (kind, f"on rank {dist.get_rank()}: {error}")
+    reports = [report] * group.size()
+    dist.all_gather_object(reports, report, group)
+    kind, message = report or next(filter(None, reports))
+    raise kind(message) from error

@@ -1,0 +1,247 @@
+"""The collectives of one sharded lookup: ids go to their owners, and rows come back.
+
+Each is an `all_to_all_single`. The first is a small header, which also tells every rank whether
+another has refused its batch.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from tbegen.distributed.agreement import raise_everywhere
+from tbegen.distributed.bucketing import Buckets, Ownership
+from tbegen.spec.engine import Batch
+
+
+class _Header(NamedTuple):
+    """What one rank tells another before it sends its ids."""
+
+    failed: int = 0
+    batch_size: int = 0
+    ids: int = 0
+    is_weighted: int = 0
+    weights_need_grad: int = 0
+    is_grad_enabled: int = 0
+
+
+class RoutedBatch:
+    """A batch whose ids are on their way to their owners. `ShardedEmbedding.route` makes it."""
+
+    def __init__(
+        self,
+        ownership: Ownership,
+        group: dist.ProcessGroup,
+        pooling: str,
+        prepare: Callable[[], Batch],
+    ) -> None:
+        """An error from `prepare`, or in the batch that it returns, is raised on every rank."""
+        self._ownership, self._group, self._pooling = ownership, group, pooling
+        self._features = ownership.features_of[group.rank()]
+        error, headers = None, [_Header(failed=True)] * group.size()
+        try:
+            batch = prepare()
+            self._buckets = ownership.bucket(batch)
+            self._id_count = len(batch.indices)
+            self._weights = _sorted_weights(batch, self._buckets, pooling)
+            messages = self._pack()
+            payload = torch.cat([part for message in messages for part in message])
+            headers = [self._header(count) for count in self._buckets.counts]
+        except Exception as caught:
+            error = caught
+        self._senders = self._exchange_headers(headers, error)
+        lengths = [self._message_parts(sender) for sender in self._senders]
+        received = payload.new_empty(sum(map(sum, lengths)))
+        sizes = [sum(map(len, message)) for message in messages]
+        self._work = dist.all_to_all_single(
+            received, payload, list(map(sum, lengths)), sizes, group, async_op=True
+        )
+        self._received = received.split([length for parts in lengths for length in parts])
+
+    def _look_up(self, shards: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
+        """This rank's output, in float32. `shards` has its features once for each sender."""
+        partial = shards(self._local_batch())
+        if self._pooling == "none":
+            ids = [sender.ids for sender in self._senders]
+            rows = _SendRows.apply(partial, ids, self._buckets.counts, self._group)
+            output = partial.new_zeros(self._id_count, partial.shape[1])
+            return output.index_copy(0, self._buckets.positions, rows)
+        dims, size = [table.dim for table in self._ownership.tables], self._buckets.batch_size
+        widths = [sum(dims[f] for f in features) for features in self._ownership.features_of]
+        sent = [sender.batch_size * widths[self._group.rank()] for sender in self._senders]
+        sums = _SendRows.apply(partial, sent, [size * width for width in widths], self._group)
+        pooled: torch.Tensor = _AddUp.apply(sums, size, dims, self._ownership.slot_features)
+        return pooled / self._bag_sizes(dims) if self._pooling == "mean" else pooled
+
+    def _header(self, ids: int) -> _Header:
+        weights = self._weights
+        needs_grad = weights is not None and weights.requires_grad
+        size, is_weighted = self._buckets.batch_size, weights is not None
+        return _Header(False, size, ids, is_weighted, needs_grad, torch.is_grad_enabled())
+
+    def _exchange_headers(self, headers: list[_Header], error: Exception | None) -> list[_Header]:
+        sent = torch.tensor(headers, dtype=torch.int64, device=self._ownership.device)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self._group)
+        senders = [_Header(*row) for row in received.tolist()]
+        if any(sender.failed for sender in senders):
+            raise_everywhere(error, self._group)
+        training = [rank for rank, sender in enumerate(senders) if sender.is_grad_enabled]
+        if 0 < len(training) < len(senders):
+            raise RuntimeError(
+                f"gradients are enabled on ranks {training} only, whose backward would wait for "
+                "the others; use torch.no_grad() on all ranks or on none"
+            )
+        return senders
+
+    def _pack(self) -> list[tuple[torch.Tensor, ...]]:
+        """For each rank: bag lengths, ids, and the bits of any weights, all as int32."""
+        buckets = self._buckets
+        lengths = buckets.lengths
+        if self._pooling == "none":
+            lengths = lengths.sum(1, dtype=torch.int32)
+        per_rank = lengths.split([len(features) for features in self._ownership.features_of])
+        parts = [[part.flatten() for part in per_rank], buckets.local_ids.split(buckets.counts)]
+        if self._weights is not None:
+            parts.append(self._weights.detach().view(torch.int32).split(buckets.counts))
+        return list(zip(*parts, strict=True))
+
+    def _message_parts(self, sender: _Header) -> tuple[int, int, int]:
+        bags = len(self._features) * (1 if self._pooling == "none" else sender.batch_size)
+        return bags, sender.ids, sender.ids * sender.is_weighted
+
+    def _local_batch(self) -> Batch:
+        assert self._work is not None
+        self._work.wait()
+        lengths, ids, weights = (self._received[part::3] for part in range(3))
+        offsets = torch.cat([lengths[0].new_zeros(1), *lengths]).cumsum(0)
+        indices = torch.cat(ids)
+        if any(table.rows > 2**31 for table in self._ownership.tables):
+            indices = indices.long() & 0xFFFFFFFF  # they were sent as unsigned
+        if self._pooling == "none":
+            return Batch(indices, offsets)
+        sizes = [sender.batch_size for sender in self._senders for _ in self._features]
+        return Batch(indices, offsets, self._local_weights(weights), sizes)
+
+    def _local_weights(self, bits: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+        if not any(sender.is_weighted for sender in self._senders):
+            return None
+        received = torch.ones(
+            sum(sender.ids for sender in self._senders), dtype=torch.float32, device=bits[0].device
+        )
+        counts = [sender.ids for sender in self._senders]
+        for sender, part, given in zip(self._senders, received.split(counts), bits, strict=True):
+            if sender.is_weighted:
+                part.copy_(given.view(torch.float32))
+        if not any(sender.weights_need_grad for sender in self._senders):
+            return received
+        own = self._weights
+        if own is None or not own.requires_grad:  # other ranks need this one's backward
+            own = received.new_zeros(len(self._buckets.positions), requires_grad=True)
+        linked: torch.Tensor = _ReturnWeightGradient.apply(
+            own, received, self._buckets.counts, counts, self._group
+        )
+        return linked
+
+    def _bag_sizes(self, dims: list[int]) -> torch.Tensor:
+        """The divisor of each element of a mean."""
+        lengths = self._buckets.lengths
+        sizes = lengths.new_zeros(len(dims), self._buckets.batch_size)
+        sizes.index_add_(0, lengths.new_tensor(self._ownership.slot_features), lengths)
+        repeats = lengths.new_tensor(dims)
+        return sizes.clamp_(min=1).float().T.repeat_interleave(repeats, 1, output_size=sum(dims))
+
+
+def _sorted_weights(batch: Batch, buckets: Buckets, pooling: str) -> torch.Tensor | None:
+    weights = batch.per_sample_weights
+    if weights is None:
+        return None
+    if pooling == "none":
+        raise ValueError(
+            'per_sample_weights needs pooling "sum" or "mean"; multiply the output instead'
+        )
+    if weights.dtype != torch.float32 or weights.shape != batch.indices.shape:
+        raise ValueError(
+            f"per_sample_weights is {weights.dtype} of shape {list(weights.shape)}; pass floats "
+            f"of shape [{len(batch.indices)}], one for each id"
+        )
+    return weights.index_select(0, buckets.positions)
+
+
+def _all_to_all(
+    tensor: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
+) -> torch.Tensor:
+    result = tensor.new_empty(sum(received), *tensor.shape[1:])
+    dist.all_to_all_single(result, tensor.contiguous(), received, sent, group)
+    return result
+
+
+class _SendRows(torch.autograd.Function):
+    """From owners to the ranks that asked. Backward averages over ranks, as DDP does."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
+    ) -> torch.Tensor:
+        ctx.way_back = (received, sent, group)
+        return _all_to_all(rows, sent, received, group)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _all_to_all(grad, *ctx.way_back).div_(ctx.way_back[2].size()), None, None, None
+
+
+class _ReturnWeightGradient(torch.autograd.Function):
+    """Links the weights that arrived with the ids to those that this rank sent."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        own: torch.Tensor,
+        arrived: torch.Tensor,
+        sent: list[int],
+        received: list[int],
+        group: dist.ProcessGroup,
+    ) -> torch.Tensor:
+        ctx.way_back = (received, sent, group)
+        return arrived.view_as(arrived)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # Undoes the average: like any activation's, this is the gradient of the rank's own loss.
+        own = _all_to_all(grad, *ctx.way_back).mul_(ctx.way_back[2].size())
+        return own, None, None, None, None
+
+
+class _AddUp(torch.autograd.Function):
+    """Adds the owners' `[batch size, dim]` sums into their features' columns, in rank order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, sums: torch.Tensor, size: int, dims: list[int], features: list[int]
+    ) -> torch.Tensor:
+        ctx.dims, ctx.features, ctx.length = dims, features, len(sums)
+        output = sums.new_zeros(size, sum(dims))
+        for columns, part in _matching(output, sums, dims, features):
+            columns.add_(part)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        result = grad.new_empty(ctx.length)
+        for columns, part in _matching(grad, result, ctx.dims, ctx.features):
+            part.copy_(columns)
+        return result, None, None, None
+
+
+def _matching(
+    pooled: torch.Tensor, flat: torch.Tensor, dims: list[int], features: list[int]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    columns = pooled.split(dims, 1)
+    parts = flat.split([columns[feature].numel() for feature in features])
+    for feature, part in zip(features, parts, strict=True):
+        yield columns[feature], part.view(columns[feature].shape)

@@ -1,0 +1,53 @@
+"""The rows that one rank owns, bound to generated kernels."""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from tbegen.compiler import Plan
+from tbegen.nn import memory
+from tbegen.nn.engines import LazyEngine
+from tbegen.nn.fused import FusedLookup
+from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.spec import Table
+from tbegen.spec.engine import Batch, Storage
+
+
+class LocalShards:
+    """Looks up local ids and, in backward, updates their rows. The caller owns the tensors."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        backend: str,
+        tables: Sequence[Table],
+        first_ids: Sequence[int],
+        feature_table_map: Sequence[int],
+        weights: Sequence[torch.Tensor],
+        states: Sequence[dict[str, torch.Tensor]],
+        seed: int,
+    ) -> None:
+        assert plan.signature.optimizer is not None
+        counters = (memory.new_counter(value, weights[0].device) for value in (0, seed, 0))
+        storage = Storage(tables, feature_table_map, weights, states, *counters)
+        self.engine = LazyEngine(plan, attrs.evolve(storage, first_ids=first_ids), backend)
+        self.optimizer = FusedOptimizer(plan.signature.optimizer)
+        self.frozen: set[int] = set()
+        self.fused = FusedLookup(self.engine, self.optimizer, self.frozen, is_sharded=True)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        return self.fused(batch) if torch.is_grad_enabled() else self.engine.get().lookup(batch)
+
+    def settled(self) -> Storage:
+        """The tensors, once no update is pending."""
+        self.engine.wait()
+        return self.engine.storage
+
+
+def shared_seed(group: dist.ProcessGroup, device: torch.device) -> int:
+    """The first rank's draw from torch's generator. All ranks draw, to stay in step."""
+    seed = memory.new_counter(memory.draw_seed(), device)
+    dist.broadcast(seed, group=group, group_src=0)
+    return int(seed)
