@@ -1,0 +1,96 @@
+"""Presents a tbegen optimizer and its state as TorchRec's fused optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
+from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
+
+from tbegen.compiler import Plan
+from tbegen.distributed.shards import LocalShards
+from tbegen.errors import SpecError
+
+_FIRST_STATE = "momentum1"  # TorchRec's name for it, whatever the optimizer's is
+_NO_RATE = 1.0  # what an optimizer without `lr` shows, since TorchRec needs a number
+
+
+class TorchRecShards(LocalShards):
+    """Adds the methods that TorchRec calls on FBGEMM's module."""
+
+    def split_embedding_weights(self) -> list[torch.Tensor]:
+        return list(self.settled().weights)
+
+    def get_learning_rate(self) -> Any:
+        return self.optimizer.param_groups[0].get("lr", _NO_RATE)
+
+    def set_learning_rate(self, lr: Any) -> None:
+        if "lr" in self.optimizer.defaults or lr != _NO_RATE:
+            self.update_hyper_parameters({"lr": lr})
+
+    def set_optimizer_step(self, step: int) -> None:
+        self.settled().step.fill_(step)
+
+    def update_hyper_parameters(self, values: Mapping[str, Any]) -> None:
+        group, known = self.optimizer.param_groups[0], self.optimizer.defaults
+        changes = dict(values)
+        if "betas" in known and {"beta1", "beta2"} & changes.keys():
+            beta1, beta2 = group["betas"]
+            changes["betas"] = (changes.pop("beta1", beta1), changes.pop("beta2", beta2))
+        if unknown := changes.keys() - known.keys():
+            name = type(self.engine.plan.signature.optimizer).__name__
+            raise SpecError(f"{name} has no hyperparameter {min(unknown)!r}; use {list(known)}")
+        group.update(changes)
+
+
+class ShardOptimizer(EmbeddingFusedOptimizer):  # type: ignore[misc]
+    """For all of a kernel's tables, or for `table` alone, whose parameter is `parameter`."""
+
+    def __init__(
+        self,
+        config: GroupedEmbeddingConfig,
+        shards: TorchRecShards,
+        group: dist.ProcessGroup | None,
+        table: str | None = None,
+        parameter: torch.nn.Parameter | None = None,
+    ) -> None:
+        storage, plan = shards.settled(), shards.engine.plan
+        arguments = (config, shards, group, table, parameter, storage.weights)
+        super().__init__(*arguments, [{} for _ in storage.states])
+        ours = self.state
+        # One state at a time: TorchRec takes a later state with a single local row for a scalar.
+        for position, name in enumerate(plan.states):
+            alone = [{_FIRST_STATE: states[name]} for states in storage.states]
+            theirs = EmbeddingFusedOptimizer(*arguments, alone).state
+            key = _FIRST_STATE if position == 0 else name + "_" * (name == _FIRST_STATE)
+            for entries, found in zip(ours.values(), theirs.values(), strict=True):
+                entries.update((k.removesuffix(_FIRST_STATE) + key, v) for k, v in found.items())
+        names = [table] if table else dict.fromkeys(t.name for t in config.embedding_tables)
+        for name, entries in zip(names, ours.values(), strict=True):
+            entries.update((f"{name}.{key}", getattr(storage, key)) for key in _counters(plan))
+
+    @property
+    def state(self) -> Any:
+        """Saving and loading both come through here, and must not race with an update."""
+        self._emb_module.engine.wait()
+        return self._state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._state = state
+
+    def update_hyper_parameters(self, params_dict: dict[str, Any]) -> None:
+        super().update_hyper_parameters(params_dict)
+        if "lr" in params_dict:  # or the next step() would put the old rate back
+            self.param_groups[0]["lr"] = params_dict["lr"]
+
+
+def _counters(plan: Plan) -> list[str]:
+    """Those that results depend on. Without the others, checkpoints match TorchRec's own."""
+    signature = plan.signature
+    dtypes = {signature.dtype, *(state.dtype for state in plan.states.values())}
+    if signature.stochastic_rounding and dtypes != {torch.float32}:
+        return ["step", "seed"]
+    nodes = (node for program in plan.programs.values() for node in program.nodes())
+    return ["step"] if any(node.op == "step" for node in nodes) else []
