@@ -249,6 +249,44 @@ def test_column_wise_training_equals_one_process(pooling, weighted):
     on_ranks(2, train_beside_one_process, plan, pooling, weighted, ELEMENTWISE, {})
 
 
+def test_weighted_means_divide_by_the_number_of_ids_under_any_plan():
+    on_ranks(2, train_beside_one_process, "row table", "mean", True, ROWWISE_STATE, {})
+
+
+def shared_feature_and_mixed_pooling():
+    import torchrec
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
+
+    from tbegen.compat.torchrec import EmbeddingBagCollectionSharder
+
+    ways = {"row": sharding_plan.row_wise(compute_kernel="fused")}
+    ways["table"] = sharding_plan.table_wise(0, compute_kernel="fused")
+    plan = {f"{way}_{kind}": ways[way] for way in ways for kind in ("SUM", "MEAN")}
+    plain = torchrec.EmbeddingBagCollection(
+        [
+            torchrec.EmbeddingBagConfig(
+                41,
+                DIM,
+                name,
+                feature_names=["who"],
+                pooling=torchrec.PoolingType[name.split("_")[1]],
+            )
+            for name in plan
+        ]
+    )
+    sharder = EmbeddingBagCollectionSharder(ROWWISE_STATE)
+    plan = sharding_plan.construct_module_sharding_plan(plain, plan, sharder, device_type="cpu")
+    sharded = DistributedModelParallel(plain, plan=ShardingPlan({"": plan}), sharders=[sharder])
+    sharded.load_state_dict(plain.state_dict())
+    features = features_of(batches_for(0)[dist.get_rank()])
+    assert_close(sharded(features).to_dict(), plain(features).to_dict())
+
+
+def test_a_row_wise_mean_leaves_the_other_tables_of_its_feature_alone():
+    on_ranks(2, shared_feature_and_mixed_pooling)
+
+
 def test_asynchronous_updates_equal_one_process(backend):
     keywords = {"enable_async_update": True, "backend": backend_name(backend)}
     on_ranks(3, train_beside_one_process, "first table row", "sum", True, ROWWISE_STATE, keywords)
@@ -286,11 +324,11 @@ def test_column_wise_plans_with_row_wise_state_equal_stock_torchrec(pooling):
     on_ranks(2, train_beside_stock, pooling)
 
 
-def train_with_a_batch_size_for_each_feature():
+def train_with_a_batch_size_for_each_feature(plan):
     from torchrec import KeyedJaggedTensor
 
     rank, full = dist.get_rank(), 6
-    sharded, expanded = (beside_stock("both", "column columns_together")[0] for _ in range(2))
+    sharded, expanded = (beside_stock("both", plan)[0] for _ in range(2))
     sizes = [[2, 4, 3, 1], [5, 1, 3, 2]][rank]
     parts = [
         Bags.random([ROWS[t]], n, rank + n) for t, n in zip(FEATURES.values(), sizes, strict=True)
@@ -316,8 +354,9 @@ def train_with_a_batch_size_for_each_feature():
     assert_close(weights_of(sharded), weights_of(expanded))
 
 
-def test_variable_batch_sizes_equal_repeated_bags():
-    on_ranks(2, train_with_a_batch_size_for_each_feature)
+@pytest.mark.parametrize("plan", ["column columns_together", "table row"])
+def test_variable_batch_sizes_equal_repeated_bags(plan):
+    on_ranks(2, train_with_a_batch_size_for_each_feature, plan)
 
 
 def checkpointed(folder, plan, saves):

@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingType
-from torchrec.modules.embedding_configs import BaseEmbeddingConfig
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
-from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig, PoolingType
 
 from tbegen.compat.torchrec import plans
+from tbegen.compat.torchrec.features import as_jagged, check_ids, mean_divisor
 from tbegen.compat.torchrec.kernels import PooledLookup, Settings, UnpooledLookup
 from tbegen.compat.torchrec.version import require_tested_version
 from tbegen.distributed.agreement import raise_everywhere
@@ -54,38 +53,13 @@ class _Sharded(torch.nn.Module):
         try:
             for kernel in self._kernels():
                 kernel.emb_module.engine.get()  # a failed build, too, is raised on every rank
-            is_jagged = isinstance(features, KeyedJaggedTensor)
-            _check_ids(features if is_jagged else maybe_td_to_kjt(features), self._smallest_table)
+            check_ids(as_jagged(features), self._smallest_table)
         except Exception as caught:
             error = caught
         failures = torch.tensor([error is not None], dtype=torch.int32, device=self._device)
         dist.all_reduce(failures, group=self._env.process_group)
         if failures.item():
             raise_everywhere(error, self._env.process_group)
-
-
-def _check_ids(features: KeyedJaggedTensor, tables: Mapping[str, BaseEmbeddingConfig]) -> None:
-    values, lengths, counts = features.values(), features.lengths(), features.length_per_key()
-    if values.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"the features' values are {values.dtype}; use int32 or int64 ids")
-    if sum(counts) > len(values) or (lengths < 0).any():
-        raise ValueError(
-            f"the features' lengths are negative, or add up to more than their {len(values)} "
-            "values; correct them"
-        )
-    pairs = zip(features.keys(), values[: sum(counts)].split(counts), strict=True)
-    used = [(key, ids) for key, ids in pairs if key in tables and len(ids)]
-    if not used:
-        return
-    extremes = torch.stack([end for _, ids in used for end in ids.aminmax()]).view(-1, 2).tolist()
-    for (key, ids), (least, greatest) in zip(used, extremes, strict=True):
-        rows = tables[key].num_embeddings
-        if least < 0 or greatest >= rows:
-            position = int(((ids < 0) | (ids.long() >= rows)).nonzero()[0])
-            raise IndexError(
-                f"id {int(ids[position])} at position {position} of feature {key!r} is out of "
-                f"range for table {tables[key].name!r}, which has {rows} rows; correct the id"
-            )
 
 
 def _lookup_keywords(sharding: Any) -> dict[str, Any]:
@@ -98,6 +72,8 @@ def _lookup_keywords(sharding: Any) -> dict[str, Any]:
 
 
 class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCollection):  # type: ignore[misc]
+    _has_mean_pooling_callback: bool
+
     def _create_lookups(self) -> None:
         for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
             kind = ShardingType(name)
@@ -109,7 +85,23 @@ class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCo
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         self._check_on_all_ranks(features)
-        return super().input_dist(ctx, features)
+        if not self._has_mean_pooling_callback:
+            return super().input_dist(ctx, features)
+        # Row-wise shards return sums. TorchRec's own divisor for them also divides the tables
+        # that are sharded in other ways, and counts weights rather than ids.
+        summed = {
+            name: feature
+            for info in self.sharding_type_to_sharding_infos[ShardingType.ROW_WISE.value]
+            if (table := info.embedding_config).pooling is PoolingType.MEAN
+            for name, feature in zip(table.embedding_names, table.feature_names, strict=True)
+        }
+        outputs = (self._embedding_names, self._embedding_dims)
+        ctx.divisor = mean_divisor(as_jagged(features), *outputs, summed)
+        self._has_mean_pooling_callback = False
+        try:
+            return super().input_dist(ctx, features)
+        finally:
+            self._has_mean_pooling_callback = True
 
     def reset_parameters(self) -> None:
         self.flush()
