@@ -14,6 +14,8 @@ from typing import Any
 BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "memory": "measure the extra memory of building tables and of training steps",
+    "sharders": "time a TorchRec step with our sharder beside TorchRec's own",
+    "sharding": "measure what each rank of a ShardedEmbedding holds and sends",
 }
 
 

@@ -1,0 +1,152 @@
+"""Times a TorchRec training step with our sharder beside TorchRec's own."""
+
+# option() makes a field, not a default
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from tbegen.benchmark import options, timing
+from tbegen.benchmark.batches import Ids, make_batches
+from tbegen.benchmark.groups import MachineOptions, TimingOptions, require_device
+from tbegen.benchmark.options import option
+from tbegen.benchmark.ranks import on_ranks
+from tbegen.benchmark.results import Disagreement, Measurement, Recorder
+from tbegen.benchmark.workloads import Workload, WorkloadOptions
+from tbegen.errors import SpecError
+from tbegen.optim import RowwiseAdagrad
+
+Plan = Literal["table_wise", "row_wise"]
+
+_OPTIMIZER = RowwiseAdagrad()
+_PHASES = {"forward": (0, 1), "backward": (1, 2), "step": (0, 2)}
+
+
+@attrs.frozen
+class ShardingOptions:
+    ranks: int = option(2, "processes, each with a batch of the workload's size", low=1, high=64)
+    plans: tuple[Plan, ...] = option(("table_wise",), "how the tables are sharded")
+
+
+@attrs.frozen
+class Config:
+    workloads: WorkloadOptions
+    sharding: ShardingOptions
+    machine: MachineOptions
+    timing: TimingOptions
+
+
+def run(config: Config, recorder: Recorder) -> None:
+    if importlib.util.find_spec("torchrec") is None:
+        raise SpecError("this benchmark needs TorchRec; install it as docs/distributed.md says")
+    require_device(config.machine.device)
+    ranks, data = config.sharding.ranks, options.nested(config)
+    recorder.fact("ranks", ranks)
+    cases = [(w, plan) for w in config.workloads.selected() for plan in config.sharding.plans]
+    for workload, plan in recorder.track(cases, lambda case: f"{case[0].name} {case[1]}"):
+        found = on_ranks(ranks, config.machine.device, _measure, data, workload, plan)
+        recorder.fact("threads a rank", found[0][0])
+        for name, metric in found[0][1]:
+            slowest = list(map(max, zip(*(own[name, metric] for _, own in found), strict=True)))
+            recorder.add(Measurement(f"{workload.name} {plan}", name, metric, slowest))
+    recorder.note("Row-wise Adagrad on float32 tables. Each time is that of the slowest rank.")
+
+
+def _measure(
+    data: dict[str, Any], workload: Workload, plan: Plan
+) -> tuple[int, dict[tuple[str, str], list[float]]]:
+    config = options.restore(Config, data)
+    count, seed = config.timing.warmup + config.timing.batches, config.timing.seed + dist.get_rank()
+    with config.machine.applied() as kind:
+        device = torch.empty(0, device=kind).device
+        models = {name: _model(name, workload, plan, device, seed) for name in ("tbegen", "stock")}
+        batches = [ids.to(device) for ids in make_batches(workload, count, seed)]
+        width = sum(workload.for_each_table(workload.dim))
+        grad = torch.randn(workload.batch_size, width, device=device)
+        _require_agreement(workload, list(models.values()), batches[0], grad)
+
+        clock = timing.Clock(device)
+        marks: dict[str, list[list[Any]]] = {name: [] for name in models}
+        with timing.no_collections():
+            turns = timing.in_turn(list(models), range(count), config.timing.batches_per_turn)
+            for name, index in turns:
+                features = _features(workload, batches[index])
+                dist.barrier()
+                start = clock.mark()
+                output = models[name](features).values()
+                looked_up = clock.mark()
+                output.backward(grad)
+                models[name].fused_optimizer.step()
+                marks[name].append([start, looked_up, clock.mark()])
+        return torch.get_num_threads(), {
+            (name, metric): [clock.milliseconds(m[a], m[b]) for m in own[config.timing.warmup :]]
+            for name, own in marks.items()
+            for metric, (a, b) in _PHASES.items()
+        }
+
+
+def _model(name: str, workload: Workload, plan: Plan, device: torch.device, seed: int) -> Any:
+    import torchrec
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
+
+    from tbegen.compat.torchrec import EmbeddingBagCollectionSharder
+
+    tables = [
+        torchrec.EmbeddingBagConfig(table.rows, table.dim, f"t{t}", feature_names=[f"f{t}"])
+        for t, table in enumerate(workload.table_specs())
+    ]
+    collection = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+    sharder = EmbeddingBagCollectionSharder(_OPTIMIZER)
+    if name == "stock":
+        if any(table.embedding_dim % 4 for table in tables):
+            raise SpecError(
+                f"TorchRec's kernel cannot run {workload.name}; use multiples of 4 as dim"
+            )
+        rates = {"learning_rate": _OPTIMIZER.lr, "eps": _OPTIMIZER.eps}
+        sharder = embeddingbag.EmbeddingBagCollectionSharder(
+            {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, **rates}
+        )
+    ways = {
+        table.name: sharding_plan.row_wise(compute_kernel="fused")
+        if plan == "row_wise"
+        else sharding_plan.table_wise(t % dist.get_world_size(), compute_kernel="fused")
+        for t, table in enumerate(tables)
+    }
+    placed = sharding_plan.construct_module_sharding_plan(
+        collection, ways, sharder, device_type=device.type
+    )
+    torch.manual_seed(seed)  # so that both models draw the same weights
+    return DistributedModelParallel(
+        collection, device=device, plan=ShardingPlan({"": placed}), sharders=[sharder]
+    )
+
+
+def _features(workload: Workload, ids: Ids) -> Any:
+    """New for each call, since the object caches what a model works out from it."""
+    from torchrec import KeyedJaggedTensor
+
+    keys = [f"f{t}" for t in range(workload.table_count)]
+    return KeyedJaggedTensor(keys, ids.indices, lengths=ids.offsets.diff())
+
+
+def _require_agreement(
+    workload: Workload, models: Sequence[Any], ids: Ids, grad: torch.Tensor
+) -> None:
+    """Both must look up the same values, before a step and after it."""
+    for moment in ("before", "after"):
+        ours, stock = (model(_features(workload, ids)).values() for model in models)
+        error = (ours - stock).detach().norm() / stock.detach().norm().clamp(min=1e-30)
+        dist.all_reduce(error)
+        if not error <= 1e-5 * dist.get_world_size():
+            raise Disagreement(
+                f"{workload.name}: {moment} a step, the sharders' lookups differ by {error:.3g} "
+                "of their norm, so their times cannot be compared"
+            )
+        ours.backward(grad)
+        stock.backward(grad)
