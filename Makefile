@@ -44,5 +44,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(BIN)/python -m pip install $(TORCH) --editable '.[dev]'
+	$(BIN)/python -m pip install $(TORCH) --editable '.[dev,torchrec-cpu]'
+	$(BIN)/python -m pip install --no-deps torchrec==1.8.0
 	touch $@
