@@ -84,8 +84,13 @@ def stock_sharder(model):
 
 
 def shard(model, sharder, plan):
-    """`plan` names one way to shard, or one for each table, or is None for the planner."""
+    """`plan` names a way for each table in turn. The planner takes a list of types, or None."""
     from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.planner import (
+        EmbeddingShardingPlanner,
+        ParameterConstraints,
+        Topology,
+    )
     from torchrec.distributed.types import ShardingPlan
 
     last, fused = dist.get_world_size() - 1, {"compute_kernel": "fused"}
@@ -98,7 +103,11 @@ def shard(model, sharder, plan):
         "dense": sharding_plan.table_wise(0),
         "replicated": sharding_plan.data_parallel(),
     }
-    if plan is not None:
+    if isinstance(plan, list):
+        constraints = {name: ParameterConstraints(plan, min_partition=4) for name in ROWS}
+        planner = EmbeddingShardingPlanner(Topology(last + 1, "cpu"), constraints=constraints)
+        plan = planner.collective_plan(model, [sharder], dist.group.WORLD)
+    elif plan is not None:
         chosen = dict(zip(ROWS, [ways[way] for way in plan.split() * 3], strict=False))
         tables = sharding_plan.construct_module_sharding_plan(
             model.sparse, chosen, sharder, device_type="cpu"
@@ -208,7 +217,7 @@ def train_beside_one_process(plan, pooling, weighted, optimizer, keywords):
     with our_kernels_only(updates=3):
         for step in range(3):
             # Over gloo, TorchRec cannot add up row-wise sums for unequal batches.
-            unequal = step == 1 and (pooling == "none" or "row" not in (plan or "row"))
+            unequal = step == 1 and (pooling == "none" or "row" not in str(plan or "row"))
             batches = batches_for(step, (5, 2, 7) if unequal else (6, 6, 6))
             joined = Bags.joined(batches)
             own, everyone = (
@@ -247,6 +256,11 @@ def test_training_equals_one_process(ranks, plan, pooling, weighted):
 def test_column_wise_training_equals_one_process(pooling, weighted):
     plan = "column columns_together"
     on_ranks(2, train_beside_one_process, plan, pooling, weighted, ELEMENTWISE, {})
+
+
+@pytest.mark.parametrize("kind", ["row_wise", "column_wise", "table_column_wise"])
+def test_the_planner_can_choose_each_sharding_type(kind):
+    on_ranks(2, train_beside_one_process, [kind], "sum", False, ELEMENTWISE, {})
 
 
 def test_weighted_means_divide_by_the_number_of_ids_under_any_plan():

@@ -21,7 +21,7 @@ def on_ranks(count: int, device: str, function: Callable[..., T], *args: Any) ->
         raise SpecError(f"{count} ranks need as many GPUs, and there are fewer; use fewer ranks")
     with tempfile.TemporaryDirectory(prefix="tbegen-ranks-") as folder:
         arguments = (count, device, Path(folder), function, args)
-        torch.multiprocessing.start_processes(_run, arguments, count)  # type: ignore[attr-defined]
+        torch.multiprocessing.start_processes(_run, arguments, count)  # type: ignore[attr-defined, no-untyped-call]
         results = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
     for result in results:
         if isinstance(result, TbegenError):

@@ -214,9 +214,8 @@ class ShardedEmbedding(torch.nn.Module):
                     )
 
     def _entries(self) -> dict[str, torch.Tensor]:
-        whole = attrs.evolve(
-            self._shards.settled(), weights=self.weights(), states=self.optimizer_states()
-        )
+        states: list[dict[str, torch.Tensor]] = [{**table.state()} for table in self._tables]
+        whole = attrs.evolve(self._shards.settled(), weights=self.weights(), states=states)
         return checkpoint.entries(whole)
 
     def _apply(

@@ -64,14 +64,14 @@ class RoutedBatch:
         partial = shards(self._local_batch())
         if self._pooling == "none":
             ids = [sender.ids for sender in self._senders]
-            rows = _SendRows.apply(partial, ids, self._buckets.counts, self._group)
+            rows = _apply(_SendRows, partial, ids, self._buckets.counts, self._group)
             output = partial.new_zeros(self._id_count, partial.shape[1])
             return output.index_copy(0, self._buckets.positions, rows)
         dims, size = [table.dim for table in self._ownership.tables], self._buckets.batch_size
         widths = [sum(dims[f] for f in features) for features in self._ownership.features_of]
         sent = [sender.batch_size * widths[self._group.rank()] for sender in self._senders]
-        sums = _SendRows.apply(partial, sent, [size * width for width in widths], self._group)
-        pooled: torch.Tensor = _AddUp.apply(sums, size, dims, self._ownership.slot_features)
+        sums = _apply(_SendRows, partial, sent, [size * width for width in widths], self._group)
+        pooled = _apply(_AddUp, sums, size, dims, self._ownership.slot_features)
         return pooled / self._bag_sizes(dims) if self._pooling == "mean" else pooled
 
     def _header(self, ids: int) -> _Header:
@@ -139,10 +139,8 @@ class RoutedBatch:
         own = self._weights
         if own is None or not own.requires_grad:  # other ranks need this one's backward
             own = received.new_zeros(len(self._buckets.positions), requires_grad=True)
-        linked: torch.Tensor = _ReturnWeightGradient.apply(
-            own, received, self._buckets.counts, counts, self._group
-        )
-        return linked
+        sent = self._buckets.counts
+        return _apply(_ReturnWeightGradient, own, received, sent, counts, self._group)
 
     def _bag_sizes(self, dims: list[int]) -> torch.Tensor:
         """The divisor of each element of a mean."""
@@ -167,6 +165,11 @@ def _sorted_weights(batch: Batch, buckets: Buckets, pooling: str) -> torch.Tenso
             f"of shape [{len(batch.indices)}], one for each id"
         )
     return weights.index_select(0, buckets.positions)
+
+
+def _apply(function: Any, *args: object) -> torch.Tensor:
+    output: torch.Tensor = function.apply(*args)
+    return output
 
 
 def _all_to_all(

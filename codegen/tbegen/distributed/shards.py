@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import attrs
 import torch
 import torch.distributed as dist
 
@@ -30,9 +29,11 @@ class LocalShards:
         seed: int,
     ) -> None:
         assert plan.signature.optimizer is not None
-        counters = (memory.new_counter(value, weights[0].device) for value in (0, seed, 0))
-        storage = Storage(tables, feature_table_map, weights, states, *counters)
-        self.engine = LazyEngine(plan, attrs.evolve(storage, first_ids=first_ids), backend)
+        step, seeded, skipped = (memory.new_counter(n, weights[0].device) for n in (0, seed, 0))
+        storage = Storage(
+            tables, feature_table_map, weights, states, step, seeded, skipped, first_ids=first_ids
+        )
+        self.engine = LazyEngine(plan, storage, backend)
         self.optimizer = FusedOptimizer(plan.signature.optimizer)
         self.frozen: set[int] = set()
         self.fused = FusedLookup(self.engine, self.optimizer, self.frozen, is_sharded=True)

@@ -67,7 +67,7 @@ def shard_tables(
     dtype = plan.signature.dtype
     large = [t for t in tables if t.rows * t.dim * dtype.itemsize >= large_table_bytes]
     groups = [[table] for table in large] + [[table for table in tables if table not in large]]
-    placed = {}
+    placed: dict[Table, ShardedTable] = {}
     for group in filter(None, groups):
         weights = DBuffer(mesh, [Flat()], [(table.rows, table.dim) for table in group], dtype)
         states = {}

@@ -82,22 +82,26 @@ class UnevenDTensor(DTensor):
         if func is aten.new_empty.default and tuple(args[1]) == first.shape:
             func, arguments = aten.empty_like.default, (args[:1], kwargs or {})  # for async_save
         mutates = func._schema.is_mutable
+        is_local = func.overloadpacket in _LOCAL_OPS or torch.Tag.pointwise in func.tags
+        if any(placement.is_partial() for placement in first.placements):
+            is_local = func.overloadpacket in (aten.alias, aten.clone, aten.detach)
         if (
-            (func.overloadpacket in _LOCAL_OPS or torch.Tag.pointwise in func.tags)
+            is_local
             and torch.broadcast_shapes(*(tensor.shape for tensor in tensors)) == first.shape
-            and not any(placement.is_partial() for placement in first.placements)
             and (not mutates or (args[0] is first and "out" not in arguments[1]))
         ):
             local_args, local_kwargs = tree_map_only(torch.Tensor, first._rows_of, arguments)
             result = func(*local_args, **local_kwargs)
             return first if mutates else tree_map_only(torch.Tensor, first._like, result)
-        returns_view = any(result.alias_info for result in func._schema.returns)
-        if mutates or returns_view:
-            raise NotImplementedError(
-                f"{func} cannot view or change a tensor with uneven shards; use to_local() for "
-                "this rank's rows, or full_tensor() for a copy of all"
-            )
-        args, kwargs = tree_map_only(cls, cls._gathered, arguments)
+        for position, formal in enumerate(func._schema.arguments):
+            actual = args[position] if position < len(args) else arguments[1].get(formal.name)
+            if formal.alias_info and any(isinstance(leaf, cls) for leaf in tree_leaves(actual)):
+                raise NotImplementedError(
+                    f"{func} cannot view or change a tensor with uneven shards; use to_local() "
+                    "for this rank's rows, or full_tensor() for a copy of all"
+                )
+        is_mixed = not all(isinstance(tensor, DTensor) for tensor in tensors)
+        args, kwargs = tree_map_only(cls, cls.full_tensor if is_mixed else cls._gathered, arguments)
         return func(*args, **kwargs)
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:

@@ -72,7 +72,12 @@ def _lookup_keywords(sharding: Any) -> dict[str, Any]:
 
 
 class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCollection):  # type: ignore[misc]
+    _sharding_types: list[str]
+    _embedding_shardings: list[Any]
+    _embedding_names: list[str]
+    _embedding_dims: list[int]
     _has_mean_pooling_callback: bool
+    sharding_type_to_sharding_infos: dict[str, list[Any]]
 
     def _create_lookups(self) -> None:
         for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
@@ -115,6 +120,8 @@ class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCo
 
 
 class ShardedEmbeddingCollection(_Sharded, embedding.ShardedEmbeddingCollection):  # type: ignore[misc]
+    _sharding_type_to_sharding: dict[str, Any]
+
     def _create_lookups(self) -> None:
         for name, sharding in self._sharding_type_to_sharding.items():
             self._lookups.append(
