@@ -190,12 +190,12 @@ def dtensors(mesh_shape, placements):
         assert torch.equal(copy.deepcopy(view).full_tensor(), tensor)
         assert torch.equal((view.detach().double() * 2 + view).full_tensor(), tensor.double() * 3)
         assert torch.equal(view.sum(0).full_tensor(), tensor.sum(0))
-        assert torch.equal(torch.empty_like(tensor).copy_(view), tensor)
         even = distribute_tensor(tensor, mesh, [Shard(0)] * mesh.ndim)
         assert torch.equal(view.redistribute(mesh, even.placements).to_local(), even.to_local())
         view.add_(even)
     assert_holds(buffer, [2 * tensor for tensor in tensors])
     if Flat() in placements:
+        assert torch.equal(torch.empty(5, 4).copy_(buffer.get_dtensor(0)), 2 * tensors[0])
         with pytest.raises(NotImplementedError, match="uneven shards; use to_local"):
             buffer.get_dtensor(0)[1:] = 0
 

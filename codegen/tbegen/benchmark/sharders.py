@@ -3,6 +3,7 @@
 # option() makes a field, not a default
 
 import importlib.util
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -54,6 +55,9 @@ def run(config: Config, recorder: Recorder) -> None:
             slowest = list(map(max, zip(*(own[name, metric] for _, own in found), strict=True)))
             recorder.add(Measurement(f"{workload.name} {plan}", name, metric, slowest))
     recorder.note("Row-wise Adagrad on float32 tables. Each time is that of the slowest rank.")
+    recorder.note(
+        "cpu is the processor time of a rank's threads in a step, which leaves out waits."
+    )
 
 
 def _measure(
@@ -71,22 +75,24 @@ def _measure(
 
         clock = timing.Clock(device)
         marks: dict[str, list[list[Any]]] = {name: [] for name in models}
+        busy: dict[str, list[float]] = {name: [] for name in models}
         with timing.no_collections():
             turns = timing.in_turn(list(models), range(count), config.timing.batches_per_turn)
             for name, index in turns:
                 features = _features(workload, batches[index])
                 dist.barrier()
-                start = clock.mark()
+                used, start = time.process_time(), clock.mark()
                 output = models[name](features).values()
                 looked_up = clock.mark()
                 output.backward(grad)
                 models[name].fused_optimizer.step()
                 marks[name].append([start, looked_up, clock.mark()])
+                busy[name].append(1e3 * (time.process_time() - used))
         return torch.get_num_threads(), {
             (name, metric): [clock.milliseconds(m[a], m[b]) for m in own[config.timing.warmup :]]
             for name, own in marks.items()
             for metric, (a, b) in _PHASES.items()
-        }
+        } | {(name, "cpu"): own[config.timing.warmup :] for name, own in busy.items()}
 
 
 def _model(name: str, workload: Workload, plan: Plan, device: torch.device, seed: int) -> Any:

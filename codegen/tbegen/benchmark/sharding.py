@@ -17,9 +17,9 @@ from tbegen.benchmark import options
 from tbegen.benchmark.batches import Ids, make_batches
 from tbegen.benchmark.groups import KernelOptions
 from tbegen.benchmark.options import option
-from tbegen.benchmark.peak import Peak
+from tbegen.benchmark.peak import Peak, in_megabytes
 from tbegen.benchmark.ranks import on_ranks
-from tbegen.benchmark.results import Measurement, Recorder
+from tbegen.benchmark.results import Recorder
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.spec import Signature, Table
 from tbegen.spec.validation import DTYPES
@@ -51,7 +51,7 @@ def run(config: Config, recorder: Recorder) -> None:
         found = on_ranks(ranks, "cpu", _measure, options.nested(config), workload, dtype)
         case = f"{workload.name} {dtype}, {ranks} ranks"
         for key in found[0]:
-            recorder.add(Measurement(case, *key, [max(own[key] for own in found)], "MB"))
+            recorder.add(in_megabytes(case, *key, max(own[key] for own in found)))
     recorder.note("Each figure is the largest of any rank, on the CPU over gloo.")
     recorder.note(
         "tables and step are peak resident memory; sent is what a step writes to sockets."
