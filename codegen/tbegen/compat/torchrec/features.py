@@ -1,5 +1,6 @@
 """What the sharded collections work out from a rank's features before they are sent."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,13 @@ def check_ids(features: KeyedJaggedTensor, tables: Mapping[str, BaseEmbeddingCon
                 f"id {int(ids[position])} at position {position} of feature {key!r} is out of "
                 f"range for table {tables[key].name!r}, which has {rows} rows; correct the id"
             )
+
+
+def with_narrow_ids(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    """Checked ids of tables below 2**31 rows fit int32, which halves what is copied and sent."""
+    narrow = copy.copy(features)  # keeps the lengths and offsets that it has worked out
+    narrow._values, narrow._jt_dict = features.values().int(), None
+    return narrow
 
 
 def mean_divisor(

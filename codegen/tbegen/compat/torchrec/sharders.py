@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingType
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig, PoolingType
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from tbegen.compat.torchrec import plans
-from tbegen.compat.torchrec.features import as_jagged, check_ids, mean_divisor
+from tbegen.compat.torchrec.features import as_jagged, check_ids, mean_divisor, with_narrow_ids
 from tbegen.compat.torchrec.kernels import PooledLookup, Settings, UnpooledLookup
 from tbegen.compat.torchrec.version import require_tested_version
 from tbegen.distributed.agreement import raise_everywhere
@@ -74,6 +75,7 @@ def _lookup_keywords(sharding: Any) -> dict[str, Any]:
 class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCollection):  # type: ignore[misc]
     _sharding_types: list[str]
     _embedding_shardings: list[Any]
+    _embedding_bag_configs: list[BaseEmbeddingConfig]
     _embedding_names: list[str]
     _embedding_dims: list[int]
     _has_mean_pooling_callback: bool
@@ -90,6 +92,14 @@ class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCo
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         self._check_on_all_ranks(features)
+        # TorchRec releases a caller's ids early only if it is handed the caller's own object.
+        fits = all(table.num_embeddings < 2**31 for table in self._embedding_bag_configs)
+        if (
+            fits
+            and isinstance(features, KeyedJaggedTensor)
+            and not self._free_features_storage_early
+        ):
+            features = with_narrow_ids(features)
         if not self._has_mean_pooling_callback:
             return super().input_dist(ctx, features)
         # Row-wise shards return sums. TorchRec's own divisor for them also divides the tables
