@@ -49,10 +49,11 @@ class ShardedTable:
         table, rows, weight = self.table, self.local_rows, self.local_weight()
         bound, block_rows = max(table.rows, 1) ** -0.5, max(_BLOCK_ELEMENTS // table.dim, 1)
         generator = torch.Generator(weight.device)
+        scratch = weight.new_empty(min(block_rows, table.rows), table.dim)
         for start in range(rows.start - rows.start % block_rows, rows.stop, block_rows):
             digest = hashlib.sha256(ascii((seed, table.name, start)).encode()).digest()
             generator.manual_seed(int.from_bytes(digest[:7], "little"))
-            block = weight.new_empty(min(block_rows, table.rows - start), table.dim)
+            block = scratch[: table.rows - start]
             block.uniform_(-bound, bound, generator=generator)
             part = block[max(rows.start - start, 0) : rows.stop - start]
             weight.narrow(0, max(start - rows.start, 0), len(part)).copy_(part)
