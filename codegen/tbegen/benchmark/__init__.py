@@ -15,6 +15,8 @@ BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "memory": "measure the extra memory of building tables and of training steps",
     "quantized": "time lookups in quantised tables beside FBGEMM's inference module",
+    "sharders": "time a TorchRec step with our sharder beside TorchRec's own",
+    "sharding": "measure what each rank of a ShardedEmbedding holds and sends",
 }
 
 
