@@ -1,0 +1,39 @@
+# The key-value stores, which do not depend on a signature. It defines
+#
+#   tbegen_add_kv()           builds tbegen_kv.so: the tables, their cache and its queue
+#   tbegen_add_kv_rocksdb()   builds tbegen_kv_rocksdb.so: what lies behind that cache
+
+include_guard(GLOBAL)
+include("${CMAKE_CURRENT_LIST_DIR}/Tbegen.cmake")
+
+function(tbegen_add_kv)
+  _tbegen_sources(sources kv/*.cpp common/batch.cpp torch/cpu_threads.cpp EXCEPT "^kv/rocksdb")
+  add_library(tbegen_kv MODULE ${sources})
+  target_include_directories(tbegen_kv SYSTEM PRIVATE "${TBEGEN_TORCH_DIR}/include")
+  target_compile_definitions(tbegen_kv PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_link_libraries(tbegen_kv PRIVATE "${TBEGEN_TORCH_DIR}/lib/libtorch_cpu.so")
+  target_link_options(tbegen_kv PRIVATE "LINKER:--no-undefined")
+  set_target_properties(tbegen_kv PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+endfunction()
+
+# RocksDB's own CMake package asks for the development files of all that it was built with, which
+# its shared library does not need.
+function(tbegen_add_kv_rocksdb)
+  if(TBEGEN_ROCKSDB_ROOT)
+    set(search PATHS "${TBEGEN_ROCKSDB_ROOT}" NO_DEFAULT_PATH)
+  else()
+    set(search PATHS ${TBEGEN_ROCKSDB_HINTS})
+  endif()
+  find_path(TBEGEN_ROCKSDB_INCLUDE rocksdb/db.h ${search} PATH_SUFFIXES include)
+  find_library(TBEGEN_ROCKSDB_LIBRARY librocksdb.so ${search}
+    PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}")
+  if(NOT TBEGEN_ROCKSDB_INCLUDE OR NOT TBEGEN_ROCKSDB_LIBRARY)
+    message(FATAL_ERROR "RocksDB was not found.")
+  endif()
+  add_library(tbegen_kv_rocksdb MODULE "${TBEGEN_CSRC}/kv/rocksdb.cpp")
+  target_include_directories(tbegen_kv_rocksdb SYSTEM PRIVATE "${TBEGEN_ROCKSDB_INCLUDE}")
+  target_link_libraries(tbegen_kv_rocksdb PRIVATE "${TBEGEN_ROCKSDB_LIBRARY}")
+  # RocksDB's headers need C++20 from release 10.7 on.
+  set_target_properties(tbegen_kv_rocksdb PROPERTIES
+    PREFIX "" CXX_STANDARD 20 CXX_STANDARD_REQUIRED OFF)
+endfunction()

@@ -1,0 +1,150 @@
+#include "kv/index.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/rounding.h"
+
+namespace tbegen::kv {
+namespace {
+
+constexpr int kWays = 5;
+constexpr double kGrowth = 1.5;
+constexpr double kMostLoad = 0.75;
+constexpr int kFirstBuckets = 40;
+constexpr int kLookahead = 32;
+
+uint64_t hash_of(int64_t id) { return rounding::mix(uint64_t(id)); }
+
+}  // namespace
+
+struct Index::Bucket {
+  int64_t ids[kWays];
+  uint32_t places[kWays];  // slot + 1, so that zeroed memory is empty and no id is reserved
+  uint32_t passed;         // how many entries found this bucket full and went on
+
+  Slot find(int64_t id) const {
+    uint32_t place = 0;
+    unrolled<kWays>([&](auto way) TBEGEN_LAMBDA { place |= places[way] & -(ids[way] == id); });
+    return Slot(place - 1);
+  }
+};
+
+void Index::Shard::allocate(uint32_t count) {
+  static_assert(sizeof(Bucket) == 64);
+  memory.grow(count * sizeof(Bucket));
+  buckets = count;
+}
+
+inline Index::Bucket* Index::Shard::home(uint64_t hash) const {
+  return reinterpret_cast<Bucket*>(memory.data()) + (uint64_t(uint32_t(hash)) * buckets >> 32);
+}
+
+inline Index::Bucket* Index::Shard::after(Bucket* bucket) const {
+  Bucket* const first = reinterpret_cast<Bucket*>(memory.data());
+  return bucket + 1 == first + buckets ? first : bucket + 1;
+}
+
+void Index::Shard::place(int64_t id, Slot slot) {
+  ++entries;
+  for (Bucket* bucket = home(hash_of(id));; bucket = after(bucket)) {
+    for (int way = 0; way < kWays; ++way) {
+      if (bucket->places[way]) continue;
+      bucket->ids[way] = id;
+      bucket->places[way] = uint32_t(slot) + 1;
+      return;
+    }
+    ++bucket->passed;
+  }
+}
+
+void Index::Shard::grow() {
+  Shard larger;
+  larger.allocate(uint32_t(buckets * kGrowth));
+  const Bucket* const first = reinterpret_cast<Bucket*>(memory.data());
+  for (const Bucket* bucket = first; bucket != first + buckets; ++bucket) {
+    for (int way = 0; way < kWays; ++way) {
+      if (bucket->places[way]) larger.place(bucket->ids[way], Slot(bucket->places[way] - 1));
+    }
+  }
+  *this = std::move(larger);
+}
+
+Index::Index(int shards) : shards_(shards) {
+  // Shards fill at one rate. Different first sizes keep them from all growing at once.
+  for (int i = 0; i < shards; ++i) {
+    shards_[i].allocate(uint32_t(kFirstBuckets * std::pow(kGrowth, double(i) / shards)));
+  }
+}
+
+Slot Index::find(int64_t id) const {
+  const uint64_t hash = hash_of(id);
+  const Shard& shard = shards_[shard_of(hash)];
+  Bucket* bucket = shard.home(hash);
+  for (uint32_t left = shard.buckets; left; --left, bucket = shard.after(bucket)) {
+    const Slot slot = bucket->find(id);
+    if (slot != kNoSlot || !bucket->passed) return slot;
+  }
+  return kNoSlot;
+}
+
+int64_t Index::find(const int64_t* ids, int64_t count, Slot* slots) const {
+  constexpr int64_t kBlock = 1024;
+  const Bucket* homes[kLookahead];
+  const auto request = [&](int64_t i) TBEGEN_LAMBDA {
+    const uint64_t hash = hash_of(ids[i]);
+    __builtin_prefetch(homes[size_t(i) % kLookahead] = shards_[shard_of(hash)].home(hash));
+  };
+  for (int64_t i = 0; i < std::min<int64_t>(count, kLookahead); ++i) request(i);
+  int64_t misses = 0;
+  for (int64_t begin = 0; begin < count; begin += kBlock) {
+    // Ids that are not in their first bucket wait for a second pass, so this one has no branch
+    // that is hard to predict, and their next bucket has time to arrive.
+    int64_t elsewhere[kBlock + 1], waiting = 0;
+    for (int64_t i = begin, end = std::min(count, begin + kBlock); i < end; ++i) {
+      const Bucket* const home = homes[size_t(i) % kLookahead];
+      if (i + kLookahead < count) request(i + kLookahead);
+      const Slot slot = slots[i] = home->find(ids[i]);
+      __builtin_prefetch(home + (slot == kNoSlot));
+      elsewhere[waiting] = i;
+      waiting += slot == kNoSlot;
+    }
+    for (int64_t w = 0; w < waiting; ++w) {
+      misses += (slots[elsewhere[w]] = find(ids[elsewhere[w]])) == kNoSlot;
+    }
+  }
+  return misses;
+}
+
+void Index::prefetch(int64_t id) const {
+  const uint64_t hash = hash_of(id);
+  __builtin_prefetch(shards_[shard_of(hash)].home(hash));
+}
+
+void Index::insert(int64_t id, Slot slot) {
+  Shard& shard = shards_[shard_of(hash_of(id))];
+  if (shard.entries >= kMostLoad * kWays * shard.buckets) shard.grow();
+  shard.place(id, slot);
+}
+
+void Index::erase(int64_t id) {
+  const uint64_t hash = hash_of(id);
+  Shard& shard = shards_[shard_of(hash)];
+  --shard.entries;
+  for (Bucket* bucket = shard.home(hash);; bucket = shard.after(bucket)) {
+    for (int way = 0; way < kWays; ++way) {
+      if (!bucket->places[way] || bucket->ids[way] != id) continue;
+      bucket->places[way] = 0;
+      return;
+    }
+    --bucket->passed;
+  }
+}
+
+int64_t Index::bytes() const {
+  int64_t total = 0;
+  for (const Shard& shard : shards_) total += shard.memory.size();
+  return total;
+}
+
+}  // namespace tbegen::kv

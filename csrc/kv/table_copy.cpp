@@ -1,0 +1,111 @@
+// Copying rows out of a table and into it, by id.
+#include <cstring>
+
+#include "kv/parallel.h"
+#include "kv/table.h"
+
+namespace tbegen::kv {
+namespace {
+
+constexpr int64_t kIdsPerTask = 2048;
+constexpr int64_t kLookahead = 8;
+constexpr size_t kMostLines = 8;  // of a row to prefetch; the hardware follows longer ones
+constexpr size_t kChunkBytes = 8 << 20;
+
+void prefetch_row(const char* row, size_t bytes) {
+  for (size_t at = 0; at < std::min(bytes, kMostLines * 64); at += 64) __builtin_prefetch(row + at);
+}
+
+}  // namespace
+
+void Table::read(const int64_t* ids, int64_t count, int column, char* out, int threads) {
+  const std::lock_guard lock(mutex_);
+  send();
+  const size_t bytes = slab_.column_bytes(column);
+  std::atomic<int64_t> misses{0};
+  each_piece(threads, count, kIdsPerTask, [&](int64_t begin, int64_t end) {
+    Slot slots[kIdsPerTask];
+    index_.find(ids + begin, end - begin, slots);
+    std::vector<std::pair<int64_t, char*>> missing;
+    for (int64_t i = 0; i < end - begin; ++i) {
+      if (i + kLookahead < end - begin && slots[i + kLookahead] != kNoSlot) {
+        prefetch_row(slab_.at(column, slots[i + kLookahead]), bytes);
+      }
+      char* const to = out + (begin + i) * bytes;
+      if (slots[i] == kNoSlot || (loading_ && slab_.header(slots[i]).flags & kLoading)) {
+        missing.emplace_back(ids[begin + i], to);
+      } else {
+        std::memcpy(to, slab_.at(column, slots[i]), bytes);
+      }
+    }
+    misses += missing.size();
+    Fetched fetched;
+    if (queue_) {
+      std::sort(missing.begin(), missing.end());
+      std::vector<int64_t> wanted;
+      for (const auto& [id, to] : missing) wanted.push_back(id);
+      fetched = fetch(wanted, 1);
+    }
+    for (size_t i = 0; i < missing.size(); ++i) {
+      const auto [id, to] = missing[i];
+      if (queue_ && fetched.found[i]) {
+        std::memcpy(to, &fetched.records[i * slab_.record_bytes() + slab_.record_offset(column)],
+                    bytes);
+      } else {
+        slab_.first_value(column, id, to);
+      }
+    }
+  });
+  hits_ += count - misses;
+  misses_ += misses;
+}
+
+void Table::put(const int64_t* ids, int64_t count, uint32_t step, int threads,
+                const std::function<void(int64_t first, const Ids&)>& copy) {
+  const int64_t chunk = std::min(count, rows_in(kChunkBytes));
+  std::vector<Slot> slots(chunk);
+  for (int64_t first = 0; first < count; first += chunk) {
+    if (queue_) queue_->check();
+    const Ids part{ids + first, std::min(chunk, count - first), slots.data()};
+    acquire({part}, Access::kWrite, step, threads);
+    copy(first, part);
+    release();
+  }
+}
+
+void Table::write(const int64_t* ids, int64_t count, const char* weights, uint32_t step,
+                  int threads) {
+  const size_t bytes = slab_.column_bytes(0);
+  put(ids, count, step, threads, [&](int64_t first, const Ids& part) {
+    // Each slot belongs to one thread, so equal ids are written in order.
+    const uint32_t owners = part.count > kIdsPerTask ? threads : 1;
+    each_piece(threads, owners, 1, [&](int64_t owner, int64_t) {
+      std::vector<int64_t> mine(part.count + 1);
+      size_t size = 0;
+      for (int64_t i = 0; i < part.count; ++i) {
+        mine[size] = i;
+        size += uint32_t(part.slots[i]) / 16 % owners == owner;
+      }
+      for (size_t m = 0; m < size; ++m) {
+        if (m + kLookahead < size)
+          prefetch_row(slab_.at(0, part.slots[mine[m + kLookahead]]), bytes);
+        std::memcpy(slab_.at(0, part.slots[mine[m]]), weights + (first + mine[m]) * bytes, bytes);
+      }
+    });
+  });
+}
+
+void Table::restore(const int64_t* ids, int64_t count, const char* saved, int threads) {
+  const size_t bytes = slab_.record_bytes() - kUnsavedBytes;
+  std::vector<char> record(slab_.record_bytes());
+  put(ids, count, 0, threads, [&](int64_t first, const Ids& part) {
+    const std::lock_guard lock(mutex_);
+    for (int64_t i = 0; i < part.count; ++i) {
+      std::memcpy(&record[kUnsavedBytes], saved + (first + i) * bytes, bytes);
+      slab_.unpack(record.data(), part.slots[i]);
+      slab_.header(part.slots[i]).generation = generation_;
+    }
+  });
+}
+
+}  // namespace tbegen::kv
