@@ -2,18 +2,29 @@
 #
 #   tbegen_add_kv()           builds tbegen_kv.so: the tables, their cache and its queue
 #   tbegen_add_kv_rocksdb()   builds tbegen_kv_rocksdb.so: what lies behind that cache
+#   tbegen_add_kv_baseline()  builds tbegen_kv_baseline.so: what benchmarks compare them with
 
 include_guard(GLOBAL)
 include("${CMAKE_CURRENT_LIST_DIR}/Tbegen.cmake")
 
+# A library whose threads are torch's. As one unit it reads the standard headers once.
+function(_tbegen_add_threaded target)
+  add_library(${target} MODULE ${ARGN} "${TBEGEN_CSRC}/torch/cpu_threads.cpp")
+  target_include_directories(${target} SYSTEM PRIVATE "${TBEGEN_TORCH_DIR}/include")
+  target_compile_definitions(${target} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_link_libraries(${target} PRIVATE "${TBEGEN_TORCH_DIR}/lib/libtorch_cpu.so")
+  target_link_options(${target} PRIVATE "LINKER:--no-undefined")
+  set_target_properties(${target} PROPERTIES
+    PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 function(tbegen_add_kv)
-  _tbegen_sources(sources kv/*.cpp common/batch.cpp torch/cpu_threads.cpp EXCEPT "^kv/rocksdb")
-  add_library(tbegen_kv MODULE ${sources})
-  target_include_directories(tbegen_kv SYSTEM PRIVATE "${TBEGEN_TORCH_DIR}/include")
-  target_compile_definitions(tbegen_kv PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-  target_link_libraries(tbegen_kv PRIVATE "${TBEGEN_TORCH_DIR}/lib/libtorch_cpu.so")
-  target_link_options(tbegen_kv PRIVATE "LINKER:--no-undefined")
-  set_target_properties(tbegen_kv PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+  _tbegen_sources(sources kv/*.cpp common/batch.cpp EXCEPT "^kv/(rocksdb|baseline)")
+  _tbegen_add_threaded(tbegen_kv ${sources})
+endfunction()
+
+function(tbegen_add_kv_baseline)
+  _tbegen_add_threaded(tbegen_kv_baseline "${TBEGEN_CSRC}/kv/baseline.cpp")
 endfunction()
 
 # RocksDB's own CMake package asks for the development files of all that it was built with, which
@@ -33,7 +44,7 @@ function(tbegen_add_kv_rocksdb)
   add_library(tbegen_kv_rocksdb MODULE "${TBEGEN_CSRC}/kv/rocksdb.cpp")
   target_include_directories(tbegen_kv_rocksdb SYSTEM PRIVATE "${TBEGEN_ROCKSDB_INCLUDE}")
   target_link_libraries(tbegen_kv_rocksdb PRIVATE "${TBEGEN_ROCKSDB_LIBRARY}")
-  # RocksDB's headers need C++20 from release 10.7 on.
+  # Newer releases' headers need C++20.
   set_target_properties(tbegen_kv_rocksdb PROPERTIES
     PREFIX "" CXX_STANDARD 20 CXX_STANDARD_REQUIRED OFF)
 endfunction()

@@ -1,12 +1,9 @@
 // The functions that tbegen/kv/native.py calls. Every argument is a pointer or an int64_t.
 #include "kv/api.h"
 
-#include <cstring>
-
 #include "kv/store.h"
 
-using namespace tbegen::kv;
-
+namespace tbegen::kv {
 namespace {
 
 struct Scan {
@@ -44,7 +41,6 @@ TBEGEN_KV_API void kv_add_table(Outcome* outcome, Handle* handle, int64_t dim, i
                                 int64_t columns, const int64_t* column_bytes,
                                 const char* first_state, int64_t state_bytes, const int64_t* policy,
                                 int64_t cache_rows) {
-  using tbegen::Dtype;
   static constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
   outcome->of([&] {
     handle->store.add_table(
@@ -196,3 +192,5 @@ TBEGEN_KV_API void kv_restore(Outcome* outcome, Handle* handle, int64_t table, c
 TBEGEN_KV_API void kv_mark_saved(Outcome* outcome, Handle* handle, int64_t table) {
   outcome->of([&] { handle->store.exclusive(table).mark_saved(); });
 }
+
+}  // namespace tbegen::kv

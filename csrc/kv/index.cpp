@@ -12,7 +12,7 @@ constexpr int kWays = 5;
 constexpr double kGrowth = 1.5;
 constexpr double kMostLoad = 0.75;
 constexpr int kFirstBuckets = 40;
-constexpr int kLookahead = 32;
+constexpr int kBucketsAhead = 32;
 
 uint64_t hash_of(int64_t id) { return rounding::mix(uint64_t(id)); }
 
@@ -90,20 +90,20 @@ Slot Index::find(int64_t id) const {
 
 int64_t Index::find(const int64_t* ids, int64_t count, Slot* slots) const {
   constexpr int64_t kBlock = 1024;
-  const Bucket* homes[kLookahead];
+  const Bucket* homes[kBucketsAhead];
   const auto request = [&](int64_t i) TBEGEN_LAMBDA {
     const uint64_t hash = hash_of(ids[i]);
-    __builtin_prefetch(homes[size_t(i) % kLookahead] = shards_[shard_of(hash)].home(hash));
+    __builtin_prefetch(homes[size_t(i) % kBucketsAhead] = shards_[shard_of(hash)].home(hash));
   };
-  for (int64_t i = 0; i < std::min<int64_t>(count, kLookahead); ++i) request(i);
+  for (int64_t i = 0; i < std::min<int64_t>(count, kBucketsAhead); ++i) request(i);
   int64_t misses = 0;
   for (int64_t begin = 0; begin < count; begin += kBlock) {
     // Ids that are not in their first bucket wait for a second pass, so this one has no branch
     // that is hard to predict, and their next bucket has time to arrive.
     int64_t elsewhere[kBlock + 1], waiting = 0;
     for (int64_t i = begin, end = std::min(count, begin + kBlock); i < end; ++i) {
-      const Bucket* const home = homes[size_t(i) % kLookahead];
-      if (i + kLookahead < count) request(i + kLookahead);
+      const Bucket* const home = homes[size_t(i) % kBucketsAhead];
+      if (i + kBucketsAhead < count) request(i + kBucketsAhead);
       const Slot slot = slots[i] = home->find(ids[i]);
       __builtin_prefetch(home + (slot == kNoSlot));
       elsewhere[waiting] = i;

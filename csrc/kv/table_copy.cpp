@@ -7,8 +7,8 @@
 namespace tbegen::kv {
 namespace {
 
-constexpr int64_t kIdsPerTask = 2048;
-constexpr int64_t kLookahead = 8;
+constexpr int64_t kRowsPerTask = 2048;
+constexpr int64_t kRowsAhead = 8;
 constexpr size_t kMostLines = 8;  // of a row to prefetch; the hardware follows longer ones
 constexpr size_t kChunkBytes = 8 << 20;
 
@@ -23,13 +23,13 @@ void Table::read(const int64_t* ids, int64_t count, int column, char* out, int t
   send();
   const size_t bytes = slab_.column_bytes(column);
   std::atomic<int64_t> misses{0};
-  each_piece(threads, count, kIdsPerTask, [&](int64_t begin, int64_t end) {
-    Slot slots[kIdsPerTask];
+  each_piece(threads, count, kRowsPerTask, [&](int64_t begin, int64_t end) {
+    Slot slots[kRowsPerTask];
     index_.find(ids + begin, end - begin, slots);
     std::vector<std::pair<int64_t, char*>> missing;
     for (int64_t i = 0; i < end - begin; ++i) {
-      if (i + kLookahead < end - begin && slots[i + kLookahead] != kNoSlot) {
-        prefetch_row(slab_.at(column, slots[i + kLookahead]), bytes);
+      if (i + kRowsAhead < end - begin && slots[i + kRowsAhead] != kNoSlot) {
+        prefetch_row(slab_.at(column, slots[i + kRowsAhead]), bytes);
       }
       char* const to = out + (begin + i) * bytes;
       if (slots[i] == kNoSlot || (loading_ && slab_.header(slots[i]).flags & kLoading)) {
@@ -78,7 +78,7 @@ void Table::write(const int64_t* ids, int64_t count, const char* weights, uint32
   const size_t bytes = slab_.column_bytes(0);
   put(ids, count, step, threads, [&](int64_t first, const Ids& part) {
     // Each slot belongs to one thread, so equal ids are written in order.
-    const uint32_t owners = part.count > kIdsPerTask ? threads : 1;
+    const uint32_t owners = part.count > kRowsPerTask ? threads : 1;
     each_piece(threads, owners, 1, [&](int64_t owner, int64_t) {
       std::vector<int64_t> mine(part.count + 1);
       size_t size = 0;
@@ -87,8 +87,8 @@ void Table::write(const int64_t* ids, int64_t count, const char* weights, uint32
         size += uint32_t(part.slots[i]) / 16 % owners == owner;
       }
       for (size_t m = 0; m < size; ++m) {
-        if (m + kLookahead < size)
-          prefetch_row(slab_.at(0, part.slots[mine[m + kLookahead]]), bytes);
+        if (m + kRowsAhead < size)
+          prefetch_row(slab_.at(0, part.slots[mine[m + kRowsAhead]]), bytes);
         std::memcpy(slab_.at(0, part.slots[mine[m]]), weights + (first + mine[m]) * bytes, bytes);
       }
     });

@@ -14,6 +14,9 @@ from typing import Any
 BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "memory": "measure the extra memory of building tables and of training steps",
+    "kv": "time reads and writes of the key-value stores beside std::unordered_map",
+    "kv_step": "time training steps of key-value tables in DRAM beside dense tables",
+    "kv_disk": "train a RocksDB table inside a memory budget, with and without background work",
 }
 
 

@@ -1,0 +1,7 @@
+# Builds one library that depends on no signature: tbegen_<TBEGEN_LIBRARY>.so.
+
+cmake_minimum_required(VERSION 3.25)
+project(tbegen_standalone LANGUAGES CXX)
+
+include("${TBEGEN_ROOT}/cmake/TbegenKeyValue.cmake")
+cmake_language(CALL tbegen_add_${TBEGEN_LIBRARY})

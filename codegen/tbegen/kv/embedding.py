@@ -1,0 +1,295 @@
+"""`KeyValueEmbedding`."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import attrs
+import torch
+
+from tbegen import compiler
+from tbegen.errors import SpecError
+from tbegen.kv import checkpoint
+from tbegen.kv.engine import KeyValueEngine, host_ids
+from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
+from tbegen.kv.table import KeyValueTable, named_tables
+from tbegen.nn import arguments, memory
+from tbegen.nn.engines import LazyEngine, target_for
+from tbegen.nn.fused import FusedLookup
+from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.spec import Optimizer, Signature
+from tbegen.spec.engine import Engine
+from tbegen.spec.validation import whole_number
+
+_Self = TypeVar("_Self", bound="KeyValueEmbedding")
+
+
+class _Attached(LazyEngine):
+    """Stands where a dense module has the engine of its tensors."""
+
+    def __init__(
+        self, engine: KeyValueEngine, plan: compiler.Plan, backend: str, device: torch.device
+    ) -> None:
+        super().__init__(plan, engine.attach(plan, backend, device), backend)
+        self._by_id = engine
+
+    def _make(self) -> Engine:
+        return self._by_id
+
+
+class KeyValueEmbedding(torch.nn.Module):
+    """Like `TableBatchedEmbedding`, but any int64 is an id, and rows appear as they are trained.
+
+    The keywords are described in docs/key-value.md.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[KeyValueTable],
+        optimizer: Optimizer,
+        *,
+        pooling: str = "sum",
+        seed: int = 0,
+        store: DramStore | RocksDBStore | None = None,
+        evict_every: int = 100,
+        feature_table_map: Iterable[int] | None = None,
+        enable_async_update: bool = False,
+        dtype: torch.dtype = torch.float32,
+        output_dtype: torch.dtype = torch.float32,
+        stochastic_rounding: bool = True,
+        device: torch.device | str | int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        named = named_tables(tables)
+        features = arguments.feature_tables(feature_table_map, len(named))
+        seed = whole_number("seed", seed, -(2**63), 2**63 - 1)
+        evict_every = whole_number("evict_every", evict_every, 1, 2**31 - 1)
+        store = DramStore() if store is None else store
+        if not isinstance(store, DramStore | RocksDBStore):
+            raise SpecError(f"store is {store!r}; pass DramStore() or RocksDBStore(path)")
+        if optimizer is None:
+            raise SpecError("key-value tables cannot be parameters; pass an optimizer")
+        signature = Signature(
+            optimizer,
+            pooling,
+            enable_async_update,
+            dims=[table.dim for table in named],
+            dtype=dtype,
+            output_dtype=output_dtype,
+            stochastic_rounding=stochastic_rounding,
+        )
+        arguments.require_trainable(signature)
+        device = torch.empty(0, device=device).device
+        self._backend = backend
+        plan = self._plan(signature, device)
+        self.optimizer = FusedOptimizer(optimizer)
+        opened = OpenStore(store, named, plan, seed)
+        self._engine = KeyValueEngine(opened, named, features, evict_every, seed)
+        self._attach(plan, device)
+        self._engine.set_clock(opened.first_step, seed)
+
+    @property
+    def signature(self) -> Signature:
+        return self._fused.engine.plan.signature
+
+    @torch._disable_dynamo
+    def forward(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> torch.Tensor:
+        """As for `TableBatchedEmbedding`. In eval mode no row is added."""
+        engine, sizes = self._engine, batch_size_per_feature_per_rank
+        batch = arguments.make_batch(
+            indices, offsets, per_sample_weights, sizes, len(engine.features), self._device
+        )
+        with engine.lock:
+            engine.is_training, engine.keeps_graph = self.training, torch.is_grad_enabled()
+            return self._fused(batch) if engine.keeps_graph else engine.lookup(batch)
+
+    @torch._disable_dynamo
+    def prefetch(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        *,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """Start to read a coming batch's rows from disk. It changes no value and adds no row."""
+        sizes, features = batch_size_per_feature_per_rank, len(self._engine.features)
+        indices, offsets = host_ids("indices", indices), host_ids("offsets", offsets)
+        self._engine.prefetch(
+            arguments.make_batch(indices, offsets, None, sizes, features, indices.device)
+        )
+
+    def read(self, table: str | int, ids: torch.Tensor) -> torch.Tensor:
+        """A `[len(ids), dim]` copy of the rows. An id that has none gives its first value."""
+        return self._read(table, ids, ["weight"])["weight"]
+
+    def read_state(self, table: str | int, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Copies of the rows' state, by name. `PerRow` state has the shape `[len(ids)]`."""
+        return self._read(table, ids, self._fused.engine.plan.states)
+
+    def write(self, table: str | int, ids: torch.Tensor, rows: torch.Tensor) -> None:
+        """Set rows, adding those that are new. State is kept. Of equal ids, the last wins."""
+        index, ids = self._index_of(table), host_ids("ids", ids)
+        shape = (len(ids), self._engine.tables[index].dim)
+        if not isinstance(rows, torch.Tensor):
+            raise TypeError(f"rows is a {type(rows).__name__}; pass a tensor")
+        if rows.shape != shape or not rows.is_floating_point():
+            raise ValueError(
+                f"rows is {rows.dtype} of shape {list(rows.shape)}; pass floats of shape "
+                f"{list(shape)}, a row for each id"
+            )
+        rows = rows.detach().to("cpu", self.signature.dtype).resolve_neg().contiguous()
+        with self._changing():
+            self._engine.native("write", index, ids, len(ids), rows, self._engine.clock[0])
+
+    def delete(self, table: str | int, ids: torch.Tensor) -> None:
+        """Remove the rows of these ids, where they have any."""
+        index, ids = self._index_of(table), host_ids("ids", ids)
+        with self._changing():
+            self._engine.native("erase", index, ids, len(ids))
+
+    def evict(self) -> int:
+        """Apply `max_age` and `min_count` now. Returns the number of rows that they removed."""
+        with self._changing():
+            return self._engine.native("evict", self._engine.clock[0], True)
+
+    def stats(self) -> dict[str, Any]:
+        """Totals, and under "tables" each table's share, by name."""
+        engine = self._engine
+        with engine.settled():
+            tables = {t.name: engine.native.table_stats(i) for i, t in enumerate(engine.tables)}
+            totals = Counter(engine.native.store_stats())
+        for stats in tables.values():
+            totals.update(stats)
+        totals["bytes"] += totals["queue_bytes"] + totals["rocksdb_bytes"]
+        return {**totals, "step": engine.clock[0], "tables": tables}
+
+    def flush(self) -> None:
+        """Wait for pending work and raise its errors. A RocksDBStore then has every row on disk."""
+        self._engine.wait()
+
+    def save(
+        self, folder: str | os.PathLike[str], *, incremental: bool = False
+    ) -> checkpoint.Saved:
+        """Write a checkpoint, which replaces the folder's earlier one only once it is whole.
+
+        If `incremental`, and the folder holds the checkpoint that this module last saved or loaded,
+        only what has changed since is added to it.
+        """
+        with self._engine.settled(release=True):
+            return checkpoint.save(self._engine, Path(folder).expanduser(), incremental)
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Replace all rows, the step and the seed. The checkpoint is verified first."""
+        with self._changing(to_load=True):
+            checkpoint.load(self._engine, Path(folder).expanduser())
+
+    def close(self, *, discard: bool = False) -> None:
+        """Flush, and free the memory and the folder. If the flush fails, the module stays open.
+
+        With `discard` there is no flush, and the folder is left as a crash would leave it.
+        """
+        self._engine.close(discard)
+
+    def freeze(self, table: str | int) -> None:
+        """Stop training a table and adding rows to it. It is still looked up."""
+        self._engine.frozen.add(self._index_of(table))
+
+    def unfreeze(self, table: str | int) -> None:
+        self._engine.frozen.discard(self._index_of(table))
+
+    def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
+        for index in range(len(self._engine.tables)):
+            (self.unfreeze if requires_grad else self.freeze)(index)
+        return self
+
+    def extra_repr(self) -> str:
+        tables, signature = self._engine.tables, self.signature
+        shapes = [f"{table.name!r}: {table.dim}" for table in tables[:8]]
+        shapes += [f"and {len(tables) - 8} more"] if len(tables) > 8 else []
+        return (
+            f"{', '.join(shapes)}, optimizer={signature.optimizer}, pooling={signature.pooling!r}"
+        )
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read(
+        self, table: str | int, ids: torch.Tensor, names: Iterable[str]
+    ) -> dict[str, torch.Tensor]:
+        index, ids = self._index_of(table), host_ids("ids", ids)
+        columns, found = self._engine.native.columns[index], {}
+        with self._engine.settled():
+            for name in names:
+                row = columns[name]
+                out = memory.allocate((len(ids), *row.shape[1:]), row.dtype, ids.device)
+                self._engine.native("read", index, ids, len(ids), list(columns).index(name), out)
+                found[name] = out.to(self._device)
+        return found
+
+    @contextlib.contextmanager
+    def _changing(self, to_load: bool = False) -> Iterator[None]:
+        with self._engine.settled(release=True, to_load=to_load):
+            self._fused.updater.count += 1
+            yield
+
+    def _index_of(self, table: str | int) -> int:
+        names = [table.name for table in self._engine.tables]
+        if table in names:
+            return names.index(str(table))
+        if not isinstance(table, str) and table in range(-len(names), len(names)):
+            return int(table) % len(names)
+        raise SpecError(f"there is no table {table!r}; use an index or one of {names!r:.300}")
+
+    def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
+        if device.type == "meta":
+            raise SpecError("key-value tables start empty and need no meta device; use 'cpu'")
+        return compiler.plan(attrs.evolve(signature, targets=[target_for(self._backend, device)]))
+
+    def _attach(self, plan: compiler.Plan, device: torch.device) -> None:
+        attached = _Attached(self._engine, plan, self._backend, device)
+        self._fused = FusedLookup(attached, self.optimizer, self._engine.frozen)
+        self._device = device
+
+    def _apply(
+        self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> _Self:
+        """Behind `.to()`, which moves the kernels and the output. Rows stay in the store."""
+        signature = self.signature
+        table, output = (
+            fn(torch.empty(0, dtype=dtype, device=self._device))
+            for dtype in (signature.dtype, signature.output_dtype)
+        )
+        if table.dtype != signature.dtype:
+            raise SpecError(
+                f"stored rows cannot be cast to {table.dtype}; pass dtype and output_dtype to "
+                "KeyValueEmbedding, and cast the model's other modules one by one"
+            )
+        if (output.device, output.dtype) != (self._device, signature.output_dtype):
+            plan = self._plan(attrs.evolve(signature, output_dtype=output.dtype), output.device)
+            with self._engine.settled(release=True):
+                self._fused.updater.is_stale = True
+                self._attach(plan, output.device)
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "a KeyValueEmbedding may be larger than memory, so it has no state_dict; call its "
+            "save(folder), and take the state_dict of the model's other modules"
+        )
+
+    def __getstate__(self) -> NoReturn:
+        raise RuntimeError("a KeyValueEmbedding cannot be copied or pickled; use save and load")

@@ -1,0 +1,271 @@
+"""An `Engine` whose batches hold any ids: it gives them slots and runs the dense kernels.
+
+The slots of the last few lookups are held, which spares their update a second translation. Nothing
+depends on that: an update whose slots have been released acquires them again. So a graph that is
+dropped without a backward leaks nothing, and a save or an eviction may come at any time.
+"""
+
+import atexit
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tbegen.compiler import Plan
+from tbegen.kv import native
+from tbegen.kv.files import StoreError
+from tbegen.kv.placement import InPlace, Placed, Staged
+from tbegen.kv.stores import OpenStore
+from tbegen.kv.table import KeyValueTable, first_values_key
+from tbegen.nn import memory
+from tbegen.spec import Table
+from tbegen.spec.engine import Batch, Storage
+
+_MOST_HELD = 4
+
+
+class _Held(NamedTuple):
+    placed: Placed
+    access: bytes
+    versions: tuple[int, ...]
+
+
+def host_ids(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a 1-d tensor")
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1:
+        raise ValueError(
+            f"{name} is {tensor.dtype} of shape {list(tensor.shape)}; pass a 1-d tensor of int32 "
+            "or int64"
+        )
+    return tensor.to("cpu", torch.int64).contiguous()
+
+
+def _versions(batch: Batch) -> tuple[int, ...]:
+    return tuple(-1 if ids.is_inference() else ids._version for ids in batch[:2])  # type: ignore[union-attr]
+
+
+class KeyValueEngine:
+    def __init__(
+        self,
+        store: OpenStore,
+        tables: Sequence[KeyValueTable],
+        features: Sequence[int],
+        evict_every: int,
+        seed: int,
+    ) -> None:
+        self.store, self.native, self.tables, self.features = store, store.native, tables, features
+        self.frozen: set[int] = set()
+        self.is_training = self.keeps_graph = False
+        """Of the next lookup."""
+        self.last_saved: str | None = None
+        self.is_half_loaded = False
+        self.lock = threading.RLock()
+        self._evict_every = evict_every
+        self._evicts = any(table.max_rows or table.max_age or table.min_count for table in tables)
+        self._held: list[_Held] = []
+        self._is_updating = self._expiry_is_due = self._is_closed = False
+        self._process = os.getpid()
+        self._step, self._seed = store.first_step, seed
+        _open_engines.add(self)
+
+    def attach(self, plan: Plan, backend: str, device: torch.device) -> Storage:
+        """Compute on this device from now on. Returns storage that has no rows."""
+        with torch.inference_mode(False):
+            counters = [memory.new_counter(value, device) for value in (self._step, self._seed, 0)]
+        tables = [Table(0, table.dim, table.name) for table in self.tables]
+        self._blank = Storage(tables, self.features, [], [], *counters)
+        placement = InPlace if plan.signature.targets == ("cpu",) else Staged
+        self._placement = placement(plan, self._blank, backend, self.native)
+        self._pooling = plan.signature.pooling
+        return self._blank
+
+    @property
+    def clock(self) -> tuple[int, int]:
+        """The step and the seed."""
+        return self._step, self._seed
+
+    def set_clock(self, step: int, seed: int) -> None:
+        self._step, self._seed = step, seed
+        self._blank.step.fill_(step)
+        self._blank.seed.fill_(seed)
+        for index, table in enumerate(self.tables):
+            self.native("set_key", index, first_values_key(seed, table))
+
+    def lookup(self, batch: Batch) -> torch.Tensor:
+        with self.settled():
+            if len(self._held) >= _MOST_HELD:
+                self._release()
+            # A lookup inside a backward is a checkpoint's recomputation, and no new sighting.
+            is_sighting = self.is_training and torch._C._current_graph_task_id() == -1
+            must_hold = self.keeps_graph or bool(self._held)
+            try:
+                placed = self._acquire(batch, native.TRAIN if is_sighting else native.READ)
+                engine, (rows,) = self._placement.prepare([placed], to_update=False)
+                return engine.lookup(rows)
+            finally:
+                if not must_hold:
+                    self._release()
+
+    def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
+        with self.settled():
+            engine, (rows,) = self._placement.prepare([self._for_update(batch)], to_update=False)
+            return engine.sample_weight_gradient(rows, grad)
+
+    def update(
+        self,
+        lookups: Sequence[tuple[Batch, torch.Tensor]],
+        hyperparameters: Sequence[float | torch.Tensor],
+        frozen: Collection[int],
+    ) -> None:
+        with self.settled():
+            placed = [self._for_update(batch) for batch, _ in lookups]
+            engine, batches = self._placement.prepare(placed, to_update=True)
+            self._is_updating = True
+            grads = (grad for _, grad in lookups)
+            engine.update(list(zip(batches, grads, strict=True)), hyperparameters, frozen)
+            self._step += 1
+            self._expiry_is_due = self._step % self._evict_every == 0
+
+    def wait(self) -> None:
+        with self.settled(release=True):
+            self.store.flush(*self.clock)
+
+    def prefetch(self, batch: Batch) -> None:
+        with self.lock:
+            self._require_usable()
+            with self._request(batch) as (request, _, _):
+                self.native("prefetch", request)
+
+    @contextlib.contextmanager
+    def settled(self, *, release: bool = False, to_load: bool = False) -> Iterator[None]:
+        """Exclusive use, once the last update and the evictions after it are in the store."""
+        with self.lock:
+            self._require_usable(to_load)
+            if self._is_updating:
+                self._placement.finish_update()
+            if self._is_updating or release:
+                self._release()
+                self._is_updating = False
+            if self._evicts and not self._held and not to_load:
+                self.native("evict", self._step, self._expiry_is_due)
+                self._expiry_is_due = False
+            yield
+
+    def close(self, discard: bool = False) -> None:
+        with self.lock:
+            if self._is_closed:
+                return
+            if self.store.folder and os.getpid() != self._process:
+                self.store.abandon()
+                self._is_closed = True
+                return
+            if self.store.folder and not (discard or self.is_half_loaded):
+                self.wait()
+            try:
+                if self._is_updating:
+                    self._placement.finish_update()
+            finally:
+                self._is_closed = True
+                self._held = []
+                self.store.close()
+
+    def __del__(self) -> None:
+        try:
+            self.close()
+        finally:
+            self.close(discard=True)
+
+    def _require_usable(self, to_load: bool = False) -> None:
+        if self._is_closed:
+            raise StoreError("this KeyValueEmbedding has been closed; build a new one")
+        if self.store.folder and os.getpid() != self._process:
+            raise StoreError("a RocksDBStore cannot be used after a fork; open it in the child")
+        if self.is_half_loaded and not to_load:
+            raise StoreError("the last load() failed part-way, so rows are missing; load() again")
+
+    def _release(self) -> None:
+        self._held = []
+        self.native("release")
+
+    def _for_update(self, batch: Batch) -> Placed:
+        for placed, access, versions in reversed(self._held):
+            earlier = placed.batch
+            if (
+                earlier.indices is batch.indices
+                and earlier.offsets is batch.offsets
+                and earlier.batch_sizes == batch.batch_sizes
+                and versions == _versions(batch)
+                and access in (self._access(native.TRAIN), self._access(native.UPDATE))
+            ):
+                return placed._replace(batch=batch)
+        return self._acquire(batch, native.UPDATE)
+
+    def _access(self, wanted: int) -> bytes:
+        access = bytearray([wanted]) * len(self.tables)
+        for table in self.frozen:
+            access[table] = native.READ
+        return bytes(access)
+
+    def _acquire(self, batch: Batch, wanted: int) -> Placed:
+        access = self._access(wanted)
+        with self._request(batch) as (request, offsets, first_bags):
+            slots = torch.empty(len(batch.indices), dtype=torch.int32, device="cpu")
+            self.native("acquire", request, access, self._step, slots)
+        placed = Placed(batch, slots, offsets, first_bags)
+        self._held.append(_Held(placed, access, _versions(batch)))
+        return placed
+
+    @contextlib.contextmanager
+    def _request(self, batch: Batch) -> Iterator[tuple[Any, torch.Tensor, list[int]]]:
+        """A `Request` of csrc/kv/store.h. What the kernels would refuse must insert nothing."""
+        ids, offsets = host_ids("indices", batch.indices), host_ids("offsets", batch.offsets)
+        first_bags = self._first_bags(len(offsets), batch.batch_sizes)
+        weights = batch.per_sample_weights
+        if self._pooling == "none" and (weights is not None or batch.batch_sizes):
+            raise ValueError(
+                "per_sample_weights and batch_size_per_feature_per_rank need pooling 'sum' or "
+                "'mean'; with 'none', leave them out"
+            )
+        if weights is not None and (weights.dtype != torch.float32 or weights.shape != ids.shape):
+            raise ValueError(
+                f"per_sample_weights is {weights.dtype} of shape {list(weights.shape)}; pass "
+                f"floats of shape [{len(ids)}], one for each id"
+            )
+        lists = torch.tensor([*self.features, *first_bags], dtype=torch.int64, device="cpu")
+        features = len(self.features)
+        members = [ids.data_ptr(), len(ids), offsets.data_ptr(), features]
+        members += [lists.data_ptr(), lists.data_ptr() + 8 * features]
+        yield native.numbers(members), offsets, first_bags
+
+    def _first_bags(self, offsets: int, batch_sizes: Sequence[int]) -> list[int]:
+        features = len(self.features)
+        if not batch_sizes:
+            size, rest = divmod(offsets - 1, features)
+            if rest or size < 0:
+                raise ValueError(
+                    f"offsets has {offsets} entries; with {features} features it needs "
+                    f"{features} * batch size + 1, the last being the number of ids"
+                )
+            return [feature * size for feature in range(features + 1)]
+        if min(batch_sizes) < 0 or sum(batch_sizes) != offsets - 1:
+            raise ValueError(
+                f"offsets has {offsets} entries, so batch_size_per_feature_per_rank must hold "
+                f"sizes of 0 or more that add up to {offsets - 1}"
+            )
+        return [0, *itertools.accumulate(batch_sizes)][:: len(batch_sizes) // features]
+
+
+_open_engines: "weakref.WeakSet[KeyValueEngine]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    with contextlib.ExitStack() as closing:
+        for engine in list(_open_engines):
+            closing.callback(engine.__del__)

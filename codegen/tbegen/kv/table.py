@@ -1,0 +1,89 @@
+"""What a key-value table is, and how its rows are laid out."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from tbegen.compiler import Plan
+from tbegen.errors import SpecError
+from tbegen.spec.table import table_names
+from tbegen.spec.validation import MAX_DIM, dtype_name, one_of, whole_number
+
+FIRST_VALUES_VERSION = 1
+_MOST = 2**31 - 1
+
+
+@attrs.frozen
+class KeyValueTable:
+    """A vector of `dim` numbers for each id. The keywords are described in docs/key-value.md."""
+
+    dim: int
+    name: str | None = None
+    admit_after: int = attrs.field(default=1, kw_only=True)
+    candidates: int = attrs.field(default=1 << 20, kw_only=True)
+    max_age: int | None = attrs.field(default=None, kw_only=True)
+    min_count: int | None = attrs.field(default=None, kw_only=True)
+    half_life: int | None = attrs.field(default=None, kw_only=True)
+    max_rows: int | None = attrs.field(default=None, kw_only=True)
+    evict_by: str = attrs.field(default="age", validator=one_of(("age", "frequency")), kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str | None):
+            raise SpecError(f"name is {self.name!r}; use a string, or None")
+        required = {"dim": MAX_DIM, "admit_after": _MOST, "candidates": _MOST}
+        optional = {"max_age": _MOST, "min_count": _MOST, "half_life": _MOST, "max_rows": 2**62}
+        for name, most in (required | optional).items():
+            if name in required or getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), 1, most))
+
+
+def named_tables(tables: Iterable[KeyValueTable]) -> tuple[KeyValueTable, ...]:
+    given = list(tables) if isinstance(tables, Iterable) else []
+    if not given or not all(isinstance(table, KeyValueTable) for table in given):
+        raise SpecError(f"tables is {tables!r:.200}; pass a list of one or more KeyValueTable")
+    names = table_names(table.name for table in given)
+    return tuple(attrs.evolve(t, name=name) for t, name in zip(given, names, strict=True))
+
+
+def first_values_key(seed: int, table: KeyValueTable) -> int:
+    """With the id, this decides a row's first value. See csrc/kv/slab.cpp."""
+    text = f"{FIRST_VALUES_VERSION}:{seed}:{table.name}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], "little", signed=True)
+
+
+def row_columns(table: KeyValueTable, plan: Plan) -> dict[str, torch.Tensor]:
+    """One row of each tensor that the table keeps: "weight", then the state as it starts."""
+    optimizer = plan.signature.optimizer
+    columns = {"weight": torch.zeros(1, table.dim, dtype=plan.signature.dtype, device="cpu")}
+    for name, state in plan.states.items():
+        value = state.initial_value(optimizer)
+        columns[name] = torch.full(
+            state.shape(1, table.dim), value, dtype=state.dtype, device="cpu"
+        )
+    return columns
+
+
+def schema(tables: Sequence[KeyValueTable], plan: Plan) -> dict[str, Any]:
+    """All that gives stored rows their meaning."""
+    return {
+        "tables": [[table.name, table.dim] for table in tables],
+        "dtype": dtype_name(plan.signature.dtype),
+        "optimizer": type(plan.signature.optimizer).__name__,
+        "optimizer state": [
+            [name, type(state).__name__, dtype_name(state.dtype)]
+            for name, state in plan.states.items()
+        ],
+        "version of first values": FIRST_VALUES_VERSION,
+    }
+
+
+def require_schema(ours: Mapping[str, Any], stored: Mapping[str, Any], place: object) -> None:
+    for key, value in ours.items():
+        if stored.get(key) != value:
+            raise SpecError(
+                f"{place} has another schema: it holds {key} {stored.get(key)!r:.300}, and the "
+                f"module has {value!r:.300}; build the module as it was, or use another folder"
+            )
