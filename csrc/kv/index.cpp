@@ -28,6 +28,17 @@ struct Index::Bucket {
     unrolled<kWays>([&](auto way) TBEGEN_LAMBDA { place |= places[way] & -(ids[way] == id); });
     return Slot(place - 1);
   }
+
+  // Half the work of `find`, but a free way that once held `id` may hide its slot.
+  TBEGEN_INLINE Slot guess(int64_t id) const {
+    uint32_t place = 0;
+    unrolled<kWays>([&](auto way) TBEGEN_LAMBDA {
+      uint32_t own = places[way];
+      asm("" : "+r"(own));  // a conditional move, where the compiler would branch around a load
+      place = __builtin_expect_with_probability(ids[way] == id, 1, 0.5) ? own : place;
+    });
+    return Slot(place - 1);
+  }
 };
 
 void Index::Shard::allocate(uint32_t count) {
@@ -77,6 +88,11 @@ Index::Index(int shards) : shards_(shards) {
   }
 }
 
+inline const Index::Bucket* Index::home_of(int64_t id) const {
+  const uint64_t hash = hash_of(id);
+  return shards_[shard_of(hash)].home(hash);
+}
+
 Slot Index::find(int64_t id) const {
   const uint64_t hash = hash_of(id);
   const Shard& shard = shards_[shard_of(hash)];
@@ -92,34 +108,31 @@ int64_t Index::find(const int64_t* ids, int64_t count, Slot* slots) const {
   constexpr int64_t kBlock = 1024;
   const Bucket* homes[kBucketsAhead];
   const auto request = [&](int64_t i) TBEGEN_LAMBDA {
-    const uint64_t hash = hash_of(ids[i]);
-    __builtin_prefetch(homes[size_t(i) % kBucketsAhead] = shards_[shard_of(hash)].home(hash));
+    prefetch_line(homes[size_t(i) % kBucketsAhead] = home_of(ids[i]));
   };
   for (int64_t i = 0; i < std::min<int64_t>(count, kBucketsAhead); ++i) request(i);
   int64_t misses = 0;
   for (int64_t begin = 0; begin < count; begin += kBlock) {
     // Ids that are not in their first bucket wait for a second pass, so this one has no branch
-    // that is hard to predict, and their next bucket has time to arrive.
+    // that is hard to predict.
     int64_t elsewhere[kBlock + 1], waiting = 0;
     for (int64_t i = begin, end = std::min(count, begin + kBlock); i < end; ++i) {
       const Bucket* const home = homes[size_t(i) % kBucketsAhead];
       if (i + kBucketsAhead < count) request(i + kBucketsAhead);
-      const Slot slot = slots[i] = home->find(ids[i]);
-      __builtin_prefetch(home + (slot == kNoSlot));
+      const Slot slot = slots[i] = home->guess(ids[i]);
       elsewhere[waiting] = i;
       waiting += slot == kNoSlot;
     }
     for (int64_t w = 0; w < waiting; ++w) {
+      if (w + kBucketsAhead / 4 < waiting)
+        prefetch_line(home_of(ids[elsewhere[w + kBucketsAhead / 4]]) + 1);
       misses += (slots[elsewhere[w]] = find(ids[elsewhere[w]])) == kNoSlot;
     }
   }
   return misses;
 }
 
-void Index::prefetch(int64_t id) const {
-  const uint64_t hash = hash_of(id);
-  __builtin_prefetch(shards_[shard_of(hash)].home(hash));
-}
+void Index::prefetch(int64_t id) const { prefetch_line(home_of(id)); }
 
 void Index::insert(int64_t id, Slot slot) {
   Shard& shard = shards_[shard_of(hash_of(id))];

@@ -15,6 +15,12 @@ using Slot = int32_t;
 constexpr Slot kNoSlot = -1;
 constexpr int64_t kMaxSlots = INT32_MAX;
 
+// GCC takes a function that only prefetches for one with no effect, and drops the calls to it.
+inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");
+}
+
 class Index {
  public:
   explicit Index(int shards);
@@ -42,6 +48,7 @@ class Index {
     void grow();
   };
 
+  const Bucket* home_of(int64_t id) const;
   size_t shard_of(uint64_t hash) const { return (hash >> 32) * shards_.size() >> 32; }
 
   std::vector<Shard> shards_;

@@ -8,12 +8,12 @@ namespace tbegen::kv {
 namespace {
 
 constexpr int64_t kRowsPerTask = 2048;
-constexpr int64_t kRowsAhead = 8;
-constexpr size_t kMostLines = 8;  // of a row to prefetch; the hardware follows longer ones
+constexpr int64_t kRowsAhead = 16;
+constexpr size_t kMostLines = 4;  // of a row to prefetch; the hardware follows longer ones
 constexpr size_t kChunkBytes = 8 << 20;
 
 void prefetch_row(const char* row, size_t bytes) {
-  for (size_t at = 0; at < std::min(bytes, kMostLines * 64); at += 64) __builtin_prefetch(row + at);
+  for (size_t at = 0; at < std::min(bytes, kMostLines * 64); at += 64) prefetch_line(row + at);
 }
 
 }  // namespace

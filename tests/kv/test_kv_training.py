@@ -291,6 +291,8 @@ def test_misuse_is_refused():
         kv.read("film", IDS)
     with pytest.raises(ValueError, match=r"shape \[600, 7\]"):
         kv.write(0, IDS, torch.zeros(600, 8))
+    with pytest.raises(ValueError, match="out does not fit"):
+        kv.read(0, IDS, out=torch.zeros(DIM, 600).T)
     with pytest.raises(SpecError, match="max_rows is 0"):
         KeyValueTable(4, max_rows=0)
     with pytest.raises(SpecError, match="pass DramStore"):

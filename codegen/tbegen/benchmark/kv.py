@@ -81,13 +81,12 @@ class _UnorderedMap:
     """A map of vectors. Threads share its reads, and an id that it lacks reads as zeros."""
 
     def __init__(self, dim: int) -> None:
-        self._library, self._dim = standalone_library("kv_baseline", {}), dim
+        self._library = standalone_library("kv_baseline", {})
         self._map = native.call(self._library, "map_open", dim)
 
-    def read(self, table: int, ids: torch.Tensor) -> torch.Tensor:
-        rows = memory.allocate((len(ids), self._dim), torch.float32, _CPU)
-        native.call(self._library, "map_read", self._map, ids, len(ids), rows)
-        return rows
+    def read(self, table: int, ids: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+        native.call(self._library, "map_read", self._map, ids, len(ids), out)
+        return out
 
     def write(self, table: int, ids: torch.Tensor, rows: torch.Tensor) -> None:
         native.call(self._library, "map_write", self._map, ids, len(ids), rows)
@@ -112,13 +111,15 @@ def run(config: Config, recorder: Recorder) -> None:
         }
         times: dict[str, list[tuple[float, float]]] = {name: [] for name in stores}
         drains = {}
+        found = memory.allocate((len(batches[0]), load.dim), torch.float32, _CPU)
         turns = timing.in_turn(list(stores), range(len(batches)), options.batches_per_turn)
         with timing.no_collections():
             for name, index in turns:
                 store, ranks = stores[name], batches[index]
                 ids, rows = scattered(ranks), _values(ranks, torch.tensor(index + 1), load.dim)
+                found.fill_(-1)
                 marks = [time.perf_counter()]
-                found = store.read(0, ids)
+                store.read(0, ids, out=found)
                 marks.append(time.perf_counter())
                 store.write(0, ids, rows)
                 marks.append(time.perf_counter())
@@ -130,12 +131,14 @@ def run(config: Config, recorder: Recorder) -> None:
                 versions[name][ranks] = index + 1
         for name, store in stores.items():
             for ranks in batches[-2:]:
-                _check(name, store.read(0, scattered(ranks)), ranks, versions[name][ranks])
+                _check(
+                    name, store.read(0, scattered(ranks), out=found), ranks, versions[name][ranks]
+                )
             _report(name, times[name][options.warmup :], drains[name], load, recorder)
             if name != "rocksdb":
                 recorder.add(Measurement("read", name, "overhead", [overheads[name]], "B/row"))
     recorder.note(f"{load.key_space:,} rows of {load.dim} floats; {len(batches[0]):,} ids a batch.")
-    recorder.note("Every value read was checked. Rates of writing include the final drain.")
+    recorder.note("Reads fill one reused buffer, and are all checked. Writes include the drain.")
     recorder.note("Overhead is resident memory beyond the rows' own floats.")
 
 

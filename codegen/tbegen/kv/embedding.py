@@ -129,13 +129,20 @@ class KeyValueEmbedding(torch.nn.Module):
             arguments.make_batch(indices, offsets, None, sizes, features, indices.device)
         )
 
-    def read(self, table: str | int, ids: torch.Tensor) -> torch.Tensor:
-        """A `[len(ids), dim]` copy of the rows. An id that has none gives its first value."""
-        return self._read(table, ids, ["weight"])["weight"]
+    def read(
+        self, table: str | int, ids: torch.Tensor, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A `[len(ids), dim]` copy of the rows. An id that has none gives its first value.
+
+        Reusing a CPU tensor as `out` spares a large read its page faults.
+        """
+        return self._read(self._index_of(table), host_ids("ids", ids), "weight", out)
 
     def read_state(self, table: str | int, ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """Copies of the rows' state, by name. `PerRow` state has the shape `[len(ids)]`."""
-        return self._read(table, ids, self._fused.engine.plan.states)
+        index, ids = self._index_of(table), host_ids("ids", ids)
+        with self._engine.lock:
+            return {name: self._read(index, ids, name) for name in self._fused.engine.plan.states}
 
     def write(self, table: str | int, ids: torch.Tensor, rows: torch.Tensor) -> None:
         """Set rows, adding those that are new. State is kept. Of equal ids, the last wins."""
@@ -228,17 +235,25 @@ class KeyValueEmbedding(torch.nn.Module):
         self.close()
 
     def _read(
-        self, table: str | int, ids: torch.Tensor, names: Iterable[str]
-    ) -> dict[str, torch.Tensor]:
-        index, ids = self._index_of(table), host_ids("ids", ids)
-        columns, found = self._engine.native.columns[index], {}
+        self, table: int, ids: torch.Tensor, name: str, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        columns = self._engine.native.columns[table]
+        shape, dtype = (len(ids), *columns[name].shape[1:]), columns[name].dtype
+        rows = memory.allocate(shape, dtype, ids.device) if out is None else out
+        if not (
+            isinstance(rows, torch.Tensor)
+            and (rows.shape, rows.dtype, rows.device) == (shape, dtype, ids.device)
+            and rows.is_contiguous()
+            and not rows.requires_grad
+        ):
+            raise ValueError(
+                f"out does not fit; pass a contiguous CPU tensor of {dtype} and shape "
+                f"{list(shape)} that needs no gradient"
+            )
         with self._engine.settled():
-            for name in names:
-                row = columns[name]
-                out = memory.allocate((len(ids), *row.shape[1:]), row.dtype, ids.device)
-                self._engine.native("read", index, ids, len(ids), list(columns).index(name), out)
-                found[name] = out.to(self._device)
-        return found
+            self._engine.native("read", table, ids, len(ids), list(columns).index(name), rows)
+        torch.autograd.graph.increment_version(rows)
+        return rows.to(self._device) if out is None else out
 
     @contextlib.contextmanager
     def _changing(self, to_load: bool = False) -> Iterator[None]:
