@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstring>
 #include <new>
 #include <utility>
 
@@ -40,10 +41,12 @@ class Mapping {
     if (bytes >= kHugePage) madvise(data_, size_, MADV_HUGEPAGE);
   }
 
-  // Gives back the whole pages from `offset` on.
+  // Gives back the whole pages from `offset` on. They read as zeros again.
   void discard_from(size_t offset) {
     offset = round_up(offset, page());
-    if (offset < size_) madvise(data_ + offset, size_ - offset, MADV_DONTNEED);
+    if (offset < size_ && madvise(data_ + offset, size_ - offset, MADV_DONTNEED) != 0) {
+      std::memset(data_ + offset, 0, size_ - offset);  // the pages are locked
+    }
   }
 
  private:

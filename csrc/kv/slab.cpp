@@ -45,6 +45,7 @@ void Slab::grow(int64_t capacity) {
   for (int c = 0; c < columns(); ++c) columns_[c].grow(capacity * column_bytes(c));
   ids_.grow(capacity * sizeof(int64_t));
   headers_.grow(capacity * sizeof(Header));
+  marks_.grow(capacity / 8 + sizeof(uint64_t));
   capacity_ = capacity;
 }
 

@@ -20,7 +20,7 @@ struct Header {
   uint32_t generation : 24;  // the number of checkpoints before the row's last change
   uint32_t flags : 8;        // the table's own; 0 in a free slot and in a record
   uint32_t seen;             // the step of the last sighting
-  uint32_t count;            // of sightings
+  uint32_t count;            // of sightings; 0 if they were not counted
 };
 
 class Slab {
@@ -44,6 +44,12 @@ class Slab {
   int64_t& id(Slot slot) const { return reinterpret_cast<int64_t*>(ids_.data())[slot]; }
   Header& header(Slot slot) const { return reinterpret_cast<Header*>(headers_.data())[slot]; }
 
+  // A bit for each slot, which stays in the processor's cache where a header would not.
+  bool is_marked(Slot slot) const { return marks(slot) >> (slot & 63) & 1; }
+  void mark(Slot slot) { marks(slot) |= uint64_t(1) << (slot & 63); }
+  void unmark(Slot slot) { marks(slot) &= ~(uint64_t(1) << (slot & 63)); }
+  void unmark_all() { marks_.discard_from(0); }
+
   void pack(Slot slot, char* record) const;
   void unpack(const char* record, Slot slot);  // keeps the slot's flags
 
@@ -52,13 +58,15 @@ class Slab {
   void first_value(int column, int64_t id, char* out) const;
 
  private:
+  uint64_t& marks(Slot slot) const { return reinterpret_cast<uint64_t*>(marks_.data())[slot >> 6]; }
+
   Layout layout_;
   std::vector<size_t> offsets_;
   uint64_t key_ = 0;
   int64_t capacity_ = 0;
   int64_t moves_ = 0;
   std::vector<Mapping> columns_;
-  Mapping ids_, headers_;
+  Mapping ids_, headers_, marks_;
 };
 
 }  // namespace tbegen::kv

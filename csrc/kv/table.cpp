@@ -97,28 +97,35 @@ void Table::bring_in(const std::vector<Ids>& parts, int threads) {
 }
 
 void Table::touch(const Ids& part, Access access, uint32_t step) {
-  Header* const headers = &slab_.header(0);
-  const uint32_t generation = generation_;
-  const bool decays = policy_.half_life;
-  for (int64_t i = 0; i < part.count; ++i) {
-    if (i + 2 * kLookahead < part.count) {
-      __builtin_prefetch(headers + part.slots[i + 2 * kLookahead], 1);
+  // Without a policy, a row that is marked needs nothing more, and its header is not fetched.
+  const bool counts = expires_rows() || policy_.max_rows;
+  Slot unmarked[kIdsPerTask + 1];
+  for (int64_t begin = 0; begin < part.count; begin += kIdsPerTask) {
+    int64_t size = 0;
+    for (int64_t i = begin; i < std::min(part.count, begin + kIdsPerTask); ++i) {
+      unmarked[size] = part.slots[i];
+      size += counts | !slab_.is_marked(part.slots[i]);
     }
-    Header header = headers[part.slots[i]];
-    if (header.flags & kAbsent) {
-      if (!admit(part.slots[i], access)) continue;
-      header.flags &= ~kAbsent;
-      header.seen = step;
-      header.count = access == Access::kTrain ? uint32_t(policy_.admit_after - 1) : 0;
+    for (int64_t i = 0; i < size; ++i) {
+      if (i + 2 * kLookahead < size) prefetch_line(&slab_.header(unmarked[i + 2 * kLookahead]));
+      Header header = slab_.header(unmarked[i]);
+      if (header.flags & kAbsent) {
+        if (!admit(unmarked[i], access)) continue;
+        header.flags &= ~kAbsent;
+        header.seen = step;
+        header.count = access == Access::kTrain ? uint32_t(policy_.admit_after - 1) : 0;
+      }
+      header.flags |= kDirty;
+      header.generation = generation_;
+      if (!counts) {
+        header.seen = header.count = 0;
+        slab_.mark(unmarked[i]);
+      } else if (access != Access::kUpdate) {
+        header.count = std::min(count_at(header, step), UINT32_MAX - 1) + 1;
+        header.seen = step;
+      }
+      slab_.header(unmarked[i]) = header;
     }
-    header.flags |= kDirty;
-    header.generation = generation;
-    if (access != Access::kUpdate) {
-      if (decays) header.count = count_at(header, step);
-      header.count += header.count != UINT32_MAX;
-      header.seen = step;
-    }
-    headers[part.slots[i]] = header;
   }
 }
 
@@ -200,6 +207,7 @@ void Table::drop(Slot slot) {
   if (slot < limit_) free_.push_back(slot);
   index_.erase(slab_.id(slot));
   slab_.header(slot).flags = 0;
+  slab_.unmark(slot);
   --resident_;
 }
 
@@ -207,6 +215,7 @@ void Table::gather(Slot slot) {
   if (outgoing_.size_in_bytes() >= queue_->batch_bytes()) send();
   slab_.pack(slot, outgoing_.add(slab_.id(slot)));
   slab_.header(slot).flags &= ~kDirty;
+  slab_.unmark(slot);
   ++written_back_;
 }
 

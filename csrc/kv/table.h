@@ -130,7 +130,7 @@ class Table {
   std::mutex mutex_;
   std::condition_variable loaded_;
   Index index_;
-  Slab slab_;
+  Slab slab_;  // a marked slot has a row that is dirty, and of this generation
   Sightings sightings_;
   int64_t used_ = 0;  // slots from here on are free
   std::vector<Slot> free_, pinned_;

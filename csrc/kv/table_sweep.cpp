@@ -70,7 +70,8 @@ int64_t Table::evict(uint32_t step, bool expire) {
   const Visitor judge = [&](int64_t id, const Header& header, const char*) {
     const uint64_t count = count_at(header, step), seen = header.seen;
     const bool is_old = policy_.max_age && int64_t(step) - int64_t(seen) > policy_.max_age;
-    if (expire && (is_old || int64_t(count) < policy_.min_count)) return victims.push_back(id);
+    const bool has_expired = header.count && (is_old || int64_t(count) < policy_.min_count);
+    if (expire && has_expired) return victims.push_back(id);
     const std::pair entry(policy_.by_frequency ? count << 32 | seen : seen << 32 | count, id);
     if (least.size() == excess && (!excess || least.top() < entry)) return;
     least.push(entry);
@@ -126,6 +127,7 @@ void Table::remove(const std::vector<int64_t>& ids) {
 void Table::clear() {
   index_ = Index(index_.shards());
   slab_.discard_from(0);
+  slab_.unmark_all();
   sightings_.clear();
   free_.clear();
   deleted_.clear();
@@ -144,6 +146,7 @@ void Table::resume(int64_t rows, uint32_t generation) {
 
 void Table::mark_saved() {
   generation_ = (generation_ + 1) % (1u << 24);
+  slab_.unmark_all();
   logs_deletions_ = true;
   deleted_.clear();
 }

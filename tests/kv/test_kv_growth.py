@@ -136,3 +136,15 @@ def test_hits_and_misses_count_ids():
     stats = kv.stats()
     assert [stats[key] for key in ("hits", "misses", "rows", "queue_depth")] == [1, 5, 3, 0]
     assert stats["tables"]["item"]["misses"] == 1
+
+
+def test_rows_that_were_never_counted_do_not_expire(tmp_path):
+    earlier, kv = module(), module(policy={"max_age": 1})
+    for ids in ([1, 2], [], []):
+        touch(earlier, ids)
+    earlier.save(tmp_path)
+    kv.load(tmp_path)
+    for ids in ([1], []):
+        touch(kv, ids)
+    assert kv.evict() == 1
+    assert trained(kv, [1, 2]) == {2}

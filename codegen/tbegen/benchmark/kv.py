@@ -117,7 +117,6 @@ def run(config: Config, recorder: Recorder) -> None:
             for name, index in turns:
                 store, ranks = stores[name], batches[index]
                 ids, rows = scattered(ranks), _values(ranks, torch.tensor(index + 1), load.dim)
-                found.fill_(-1)
                 marks = [time.perf_counter()]
                 store.read(0, ids, out=found)
                 marks.append(time.perf_counter())
