@@ -3,6 +3,7 @@
 // There is no write-ahead log: the cache in front loses its rows in a crash whatever is logged.
 #include <rocksdb/cache.h>
 #include <rocksdb/db.h>
+#include <rocksdb/env.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
 #include <rocksdb/version.h>
@@ -36,6 +37,12 @@ struct Key {
   }
 };
 
+// RocksDB 7.8's own log, as Debian builds it, aborts the process when the disk is full.
+struct NoLog : rocksdb::Logger {
+  using Logger::Logv;
+  void Logv(const char*, va_list) override {}
+};
+
 // Half of `memory_bytes` is for writes, and half for blocks, indexes and filters.
 rocksdb::Options options_for(size_t memory_bytes, bool direct_io) {
   rocksdb::BlockBasedTableOptions table;
@@ -44,7 +51,6 @@ rocksdb::Options options_for(size_t memory_bytes, bool direct_io) {
   table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
   table.partition_filters = true;
   table.cache_index_and_filter_blocks = true;
-  table.checksum = rocksdb::kXXH3;
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   options.compression = rocksdb::kNoCompression;  // trained floats hardly compress
@@ -54,8 +60,7 @@ rocksdb::Options options_for(size_t memory_bytes, bool direct_io) {
   options.level_compaction_dynamic_level_bytes = true;
   options.use_direct_reads = options.use_direct_io_for_flush_and_compaction = direct_io;
   options.max_open_files = 512;
-  options.keep_log_file_num = 2;
-  options.info_log_level = rocksdb::WARN_LEVEL;
+  options.info_log = std::make_shared<NoLog>();
   options.stats_dump_period_sec = 0;
   options.avoid_flush_during_shutdown = true;
   return options;

@@ -143,7 +143,9 @@ def test_a_folder_that_is_being_read_is_not_written(tmp_path):
 
 
 def test_the_format_is_the_documented_one(tmp_path):
-    kv = KeyValueEmbedding([KeyValueTable(2, max_age=9)], tbegen.optim.Adagrad(initial_accumulator_value=3))
+    kv = KeyValueEmbedding(
+        [KeyValueTable(2, max_age=9)], tbegen.optim.Adagrad(initial_accumulator_value=3)
+    )
     kv.write(0, torch.tensor([-9]), torch.tensor([[1.0, 2.0]]))
     kv.save(tmp_path)
     (part,) = json.loads((tmp_path / "manifest.json").read_text())["body"]["parts"]

@@ -114,6 +114,16 @@ def test_a_failed_write_reaches_the_caller_and_loses_nothing(is_async, tmp_path)
     kv.close(discard=True)
 
 
+def test_a_store_resumes_after_a_really_full_disk(tmp_path):
+    rocksdb(tmp_path)
+    mount = 'mount -t tmpfs -o size=32M none "$0" && exec "$@"'
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs a mount namespace of its own, for a small disk")
+    command = [*private, sys.executable, HERE / "kv_full_disk.py", tmp_path]
+    subprocess.run(command, check=True, timeout=300)
+
+
 def test_a_kill_never_damages_the_last_checkpoint(tmp_path):
     rocksdb(tmp_path)
     model, history = module(policy=POLICY, enable_async_update=True), []

@@ -14,7 +14,7 @@ from tbegen.benchmark.batches import Ids, make_batches
 from tbegen.benchmark.groups import MachineOptions
 from tbegen.benchmark.kv import FILL_BYTES, scattered, temporary_folder
 from tbegen.benchmark.options import option
-from tbegen.benchmark.peak import Peak
+from tbegen.benchmark.peak import Peak, in_megabytes
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder
 from tbegen.benchmark.workloads import Workload
 from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, RocksDBStore
@@ -40,8 +40,8 @@ class TrainingOptions:
     bag_size: int = option(10, "ids a bag", low=1)
     skew: float = option(1.05, "rank r has a probability in r^-skew", low=0, high=10)
     hidden: int = option(512, "the width of the dense network's two hidden layers", low=1)
-    steps: int = option(150, "in each round", low=1, high=100_000)
-    rounds: int = option(3, "each mode runs once a round, in turn", low=1, high=1000)
+    steps: int = option(100, "in each round", low=1, high=100_000)
+    rounds: int = option(2, "each mode runs once a round, in turn", low=1, high=1000)
     threads: int = option(1, "torch's threads; leave a core for the background", low=1, high=1024)
     seed: int = option(0, "for the ids", low=0)
 
@@ -87,7 +87,7 @@ def run(config: Config, recorder: Recorder) -> None:
     for mode, each in results.items():
         times, _, peaks = zip(*each, strict=True)
         recorder.add(Measurement(case, mode, "step", times))
-        recorder.add(Measurement(case, mode, "peak", [max(peaks)], "MB"))
+        recorder.add(in_megabytes(case, mode, "peak", max(peaks)))
     recorder.note(f"The budget is {table.budget_mb} MB. Filling the table took {filling:.0f} MB.")
     recorder.note("Peak is the growth of resident memory. Steps include the final drain and flush.")
     recorder.note("Both modes gave the same losses.")
