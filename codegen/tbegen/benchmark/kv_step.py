@@ -77,7 +77,6 @@ def _run_case(workload: Workload, dtype: str, config: Config, recorder: Recorder
             output = modules[name](*arguments[name][index])
             looked_up = clock.mark()
             output.backward(output.detach())
-            modules[name].flush()
             marks[name].append([start, looked_up, clock.mark()])
             checksums[name].append(int(output.detach().view(torch.int32).sum(dtype=torch.int32)))
     if checksums["dense"] != checksums["dram"]:

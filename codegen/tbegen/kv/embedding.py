@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import attrs
 import torch
+from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.errors import SpecError
@@ -96,7 +97,7 @@ class KeyValueEmbedding(torch.nn.Module):
     def signature(self) -> Signature:
         return self._fused.engine.plan.signature
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def forward(
         self,
         indices: torch.Tensor,
@@ -114,7 +115,7 @@ class KeyValueEmbedding(torch.nn.Module):
             engine.is_training, engine.keeps_graph = self.training, torch.is_grad_enabled()
             return self._fused(batch) if engine.keeps_graph else engine.lookup(batch)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def prefetch(
         self,
         indices: torch.Tensor,

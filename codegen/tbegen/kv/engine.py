@@ -77,9 +77,9 @@ class KeyValueEngine:
     def attach(self, plan: Plan, backend: str, device: torch.device) -> Storage:
         """Compute on this device from now on. Returns storage that has no rows."""
         with torch.inference_mode(False):
-            counters = [memory.new_counter(value, device) for value in (self._step, self._seed, 0)]
+            step, seed, skipped = (memory.new_counter(value, device) for value in (*self.clock, 0))
         tables = [Table(0, table.dim, table.name) for table in self.tables]
-        self._blank = Storage(tables, self.features, [], [], *counters)
+        self._blank = Storage(tables, self.features, [], [], step, seed, skipped)
         placement = InPlace if plan.signature.targets == ("cpu",) else Staged
         self._placement = placement(plan, self._blank, backend, self.native)
         self._pooling = plan.signature.pooling
