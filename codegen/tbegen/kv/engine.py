@@ -47,7 +47,7 @@ def host_ids(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _versions(batch: Batch) -> tuple[int, ...]:
-    return tuple(-1 if ids.is_inference() else ids._version for ids in batch[:2])  # type: ignore[union-attr]
+    return tuple(-1 if ids.is_inference() else ids._version for ids in batch[:2])
 
 
 class KeyValueEngine:
