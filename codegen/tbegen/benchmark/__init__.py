@@ -17,6 +17,9 @@ BENCHMARKS = {
     "quantized": "time lookups in quantised tables beside FBGEMM's inference module",
     "sharders": "time a TorchRec step with our sharder beside TorchRec's own",
     "sharding": "measure what each rank of a ShardedEmbedding holds and sends",
+    "kv": "time reads and writes of the key-value stores beside std::unordered_map",
+    "kv_step": "time training steps of key-value tables in DRAM beside dense tables",
+    "kv_disk": "train a RocksDB table inside a memory budget, with and without background work",
 }
 
 
