@@ -9,6 +9,6 @@ set(TBEGEN_ROOT "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "The folder of csrc/
 set(TBEGEN_PROBE "${TBEGEN_ROOT}/codegen/tbegen/toolchain/probe.py")
 include("${TBEGEN_ROOT}/cmake/Tbegen.cmake")
 
-tbegen_add_library(tbegen_lion_sum_dd5e0ca5752e TARGETS cpu cuda)
-tbegen_add_library(tbegen_rowwise_adagrad_sum_590c5e1cd890 TARGETS cpu cuda)
-tbegen_add_library(tbegen_lamb_sum_c2e76de4ead3 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lion_sum_bf4e3a148d48 TARGETS cpu cuda)
+tbegen_add_library(tbegen_rowwise_adagrad_sum_a7b36fcf27b8 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lamb_sum_4635ec37a29c TARGETS cpu cuda)
