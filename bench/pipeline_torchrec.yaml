@@ -1,0 +1,7 @@
+# tbegen bench pipeline: the same DLRM on stock TorchRec. Add `--kernel tbegen` for our sharder.
+RunOptions:
+  world_size: 2
+  kernel: torchrec
+  sharding_type: table_wise
+PipelineConfig:
+  all_pipelines: true
