@@ -19,6 +19,7 @@ TINY = """
 all_pipelines: true
 num_batches: 4
 warmup: 1
+dense_lr: 0.1
 cache_rows: 20
 dense_arch_layer_sizes: 8
 over_arch_layer_sizes: 8
