@@ -13,6 +13,33 @@ void counts_to_starts(uint32_t* counts, uint32_t size) {
   for (uint32_t i = 0; i < size; ++i) start += std::exchange(counts[i], start);
 }
 
+// Calls f(Int<N>, entries) on copies of a few entries at a time. A load may have to wait until the
+// addresses of earlier stores are known, so the loops below do all their loads first.
+template <class F>
+TBEGEN_INLINE void in_blocks(EntryRange range, F&& f) {
+  constexpr int kBlock = 4;
+  const Entry* from = range.begin;
+  for (; range.end - from >= kBlock; from += kBlock) {
+    Entry block[kBlock];
+    unrolled<kBlock>([&](auto i) TBEGEN_LAMBDA { block[i] = from[i]; });
+    f(Int<kBlock>{}, block);
+  }
+  for (; from != range.end; ++from) {
+    const Entry entry = *from;
+    f(Int<1>{}, &entry);
+  }
+}
+
+// Moves each entry to the next free place for its digit.
+template <class Digit>
+TBEGEN_INLINE void scatter(EntryRange range, Digit digit_of, uint32_t* next, Entry* to) {
+  in_blocks(range, [&](auto size, const Entry* block) TBEGEN_LAMBDA {
+    uint32_t places[size];
+    unrolled<size>([&](auto i) TBEGEN_LAMBDA { places[i] = next[digit_of(block[i].row)]++; });
+    unrolled<size>([&](auto i) TBEGEN_LAMBDA { to[places[i]] = block[i]; });
+  });
+}
+
 // A stable radix sort, least significant digit first. One reading counts every digit.
 template <int Passes>
 Entry* radix_sort(const EntryRange* ranges, size_t range_count, uint32_t count, int digit_bits,
@@ -21,25 +48,23 @@ Entry* radix_sort(const EntryRange* ranges, size_t range_count, uint32_t count, 
   uint32_t next[Passes][1 << kMaxDigitBits];
   for (auto& counts : next) std::fill_n(counts, mask + 1, 0);
   for (size_t r = 0; r < range_count; ++r) {
-    for (const Entry *entry = ranges[r].begin, *end = ranges[r].end; entry != end; ++entry) {
-      const uint32_t row = entry->row;
-      unrolled<Passes>([&](auto pass)
-                           TBEGEN_LAMBDA { ++next[pass][(row >> (pass * digit_bits)) & mask]; });
-    }
+    in_blocks(ranges[r], [&](auto size, const Entry* block) TBEGEN_LAMBDA {
+      unrolled<size * Passes>([&](auto i) TBEGEN_LAMBDA {
+        ++next[i % Passes][(block[i / Passes].row >> (i % Passes * digit_bits)) & mask];
+      });
+    });
   }
+  EntryRange sorted{};
   for (int pass = 0; pass < Passes; ++pass) {
-    uint32_t* const places = next[pass];
-    counts_to_starts(places, mask + 1);
+    counts_to_starts(next[pass], mask + 1);
     Entry* const to = space.entries[pass % 2];
-    const auto scatter = [=, shift = pass * digit_bits](EntryRange range) {
-      for (const Entry* from = range.begin; from != range.end; ++from) {
-        const Entry entry = *from;
-        to[places[(entry.row >> shift) & mask]++] = entry;
-      }
+    const auto digit_of = [=, shift = pass * digit_bits](uint32_t row) {
+      return (row >> shift) & mask;
     };
-    const Entry* const previous = space.entries[(pass + 1) % 2];
-    pass == 0 ? void(std::for_each(ranges, ranges + range_count, scatter))
-              : scatter({previous, previous + count});
+    for (size_t r = 0; r < range_count; ++r) scatter(ranges[r], digit_of, next[pass], to);
+    sorted = {to, to + count};
+    ranges = &sorted;
+    range_count = 1;
   }
   return space.entries[(Passes - 1) % 2];
 }
@@ -49,15 +74,13 @@ Entry* radix_sort(const EntryRange* ranges, size_t range_count, uint32_t count, 
 void partition(const Entry* entries, uint32_t count, int bucket_bits, Entry* out,
                uint32_t* starts) {
   const uint32_t buckets = 1u << bucket_bits;
+  const auto digit_of = [=](uint32_t row) { return bucket_of(row, bucket_bits); };
   uint32_t next[(1 << kMaxBucketBits) + 1];
   std::fill_n(next, buckets + 1, 0);
-  for (uint32_t i = 0; i < count; ++i) ++next[bucket_of(entries[i].row, bucket_bits)];
+  for (uint32_t i = 0; i < count; ++i) ++next[digit_of(entries[i].row)];
   counts_to_starts(next, buckets + 1);
   std::copy_n(next, buckets + 1, starts);
-  for (uint32_t i = 0; i < count; ++i) {
-    const Entry entry = entries[i];
-    out[next[bucket_of(entry.row, bucket_bits)]++] = entry;
-  }
+  scatter({entries, entries + count}, digit_of, next, out);
 }
 
 Runs sort_into_runs(const EntryRange* ranges, size_t range_count, uint32_t count, int row_bits,

@@ -160,21 +160,22 @@ class Update {
     }
     Entry* const staging = workspace_.thread_entries.reserve(largest * threads_);
     std::atomic<const Batch*> faulty{nullptr};
-    each_task(threads_, pieces_.size(), [&](size_t task, int thread) {
-      const Piece& piece = pieces_[task];
-      Entry* const out = entries_ + piece.first_entry;
-      Entry* const listed = piece.bucket_bits ? staging + thread * largest : out;
-      uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
-      const int64_t count = collect(context_, piece.args, listed);
-      if (count == kBadInput) {
-        faulty = piece.args.batch;
-      } else if (piece.bucket_bits) {
-        partition(listed, uint32_t(count), piece.bucket_bits, out, starts);
-      } else {
-        starts[0] = 0;
-        starts[1] = uint32_t(count);
-      }
-    });
+    each_task(ids_ < kLeastIdsPerPiece ? 1 : threads_, pieces_.size(),
+              [&](size_t task, int thread) {
+                const Piece& piece = pieces_[task];
+                Entry* const out = entries_ + piece.first_entry;
+                Entry* const listed = piece.bucket_bits ? staging + thread * largest : out;
+                uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
+                const int64_t count = collect(context_, piece.args, listed);
+                if (count == kBadInput) {
+                  faulty = piece.args.batch;
+                } else if (piece.bucket_bits) {
+                  partition(listed, uint32_t(count), piece.bucket_bits, out, starts);
+                } else {
+                  starts[0] = 0;
+                  starts[1] = uint32_t(count);
+                }
+              });
     if (faulty) throw_first_fault(context_, *faulty);
   }
 

@@ -128,7 +128,7 @@ class NativeEngine:
             hyperparameters = [value if tensor is None else 0.0 for value, tensor in pairs]
         numbers = list(map(float, hyperparameters))
         self._update(self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None)
-        torch.autograd.graph.increment_version(self._written)
+        torch._C._increment_version(self._written)
 
     def wait(self) -> None:
         self._ops._flush(self._handle)

@@ -47,9 +47,8 @@ class FusedLookup:
         self.has_streams = engine.plan.signature.targets != ("cpu",)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        output: torch.Tensor = _Function.apply(  # type: ignore[no-untyped-call]
-            self.stepper.anchor, batch.per_sample_weights, self, batch
-        )
+        apply = _Function.apply if _under_functorch() else _apply_directly
+        output: torch.Tensor = apply(self.stepper.anchor, batch.per_sample_weights, self, batch)
         return output
 
     def lookup_for_training(self, batch: Batch) -> torch.Tensor:
@@ -137,3 +136,8 @@ class _Function(torch.autograd.Function):
             return fused.stepper.stash(batch, grad), weights_grad, None, None
         fused.stepper.stash_quickly(ctx, batch, grad)
         return None, weights_grad, None, None
+
+
+# Function.apply only adds support for torch.func, at a cost that a small batch would feel.
+_apply_directly: Any = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
+_under_functorch = torch._C._are_functorch_transforms_active

@@ -1,6 +1,7 @@
 """A tbegen optimizer's float fields as the param group that torch's schedulers expect."""
 
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class GroupReader:
         self._aliases = {name: fields[name].alias for name in self._names if fields[name].init}
         self._has_betas = {"beta1", "beta2"} <= self._aliases.keys() and "betas" not in fields
         self._fixed = frozenset(fields) - set(self._aliases)
-        self._last: tuple[list[float], Sequence[Value]] | None = None
+        self._last: tuple[list[Any], Sequence[Value]] | None = None
 
     def defaults(self) -> dict[str, Any]:
         group = {name: getattr(self.optimizer, name) for name in self._aliases}
@@ -35,10 +36,10 @@ class GroupReader:
         return group
 
     def read(self, group: Mapping[str, Any]) -> Sequence[Value]:
+        last = self._last
+        if last and len(group) == len(last[0]) and all(map(operator.is_, group.values(), last[0])):
+            return last[1]
         given = self._given(group)
-        plain = set(map(type, given)) == {float}
-        if plain and self._last and self._last[0] == given:
-            return self._last[1]
         changed = self.changed(group)
         old, new = options(self.optimizer), options(changed)
         if flipped := [name for name in old if old[name] != new[name]]:
@@ -50,8 +51,9 @@ class GroupReader:
             )
         values: dict[str, Value] = dict(hyperparameters(changed))
         values.update((n, v) for n, v in zip(self._aliases, given, strict=True) if self._stays(v))
-        if plain:
-            self._last = (given, list(values.values()))
+        # Only values that cannot change in place are remembered.
+        if set(map(type, given)) <= {float, int} and not isinstance(group.get("betas"), list):
+            self._last = (list(group.values()), list(values.values()))
         return list(values.values())
 
     def changed(self, group: Mapping[str, Any]) -> Optimizer:
