@@ -22,7 +22,7 @@ _READS_VALUES = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "appl
 
 class Recorder(TorchDispatchMode):
     def __init__(self, graph: Graph, rows: int, dim: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = graph
         self.rows = rows
         self.dim = dim

@@ -139,5 +139,5 @@ class _Function(torch.autograd.Function):
 
 
 # Function.apply only adds support for torch.func, at a cost that a small batch would feel.
-_apply_directly: Any = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
+_apply_directly: Any = super(torch.autograd.Function, _Function).apply
 _under_functorch = torch._C._are_functorch_transforms_active

@@ -9,7 +9,7 @@ import inspect
 import math
 import numbers
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
@@ -67,6 +67,7 @@ class Declaration:
     states: Mapping[str, State]
 
 
+@functools.lru_cache(maxsize=256)
 def _declaration(cls: type[Optimizer]) -> Declaration:
     fields = _fields(cls)
     states = _states(cls, fields)
@@ -91,7 +92,8 @@ def _declaration(cls: type[Optimizer]) -> Declaration:
     return Declaration(hyperparameters, options, states)
 
 
-declaration: Callable[[type[Optimizer]], Declaration] = functools.lru_cache(256)(_declaration)
+def declaration(cls: type) -> Declaration:
+    return _declaration(cls)
 
 
 def check_optimizer(optimizer: object) -> None:
