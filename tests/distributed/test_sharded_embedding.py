@@ -141,6 +141,23 @@ def test_routing_ahead_and_asynchronous_updates_change_nothing():
     on_ranks(3, route_ahead)
 
 
+def route_without_gradients():
+    sharded, bags = pair()[0].requires_grad_(False), batches_for(0)[dist.get_rank()]
+    early, late = (torch.cat(bags.weights).double().requires_grad_() for _ in range(2))
+    with torch.no_grad():
+        routed = sharded.route(*bags.arguments(), early)
+        assert not sharded(routed).requires_grad
+    with torch.inference_mode():
+        assert not sharded(*bags.arguments(), late).requires_grad
+    sharded(routed).sum().backward()
+    sharded(*bags.arguments(), late).sum().backward()
+    assert late.grad.any() and torch.equal(early.grad, late.grad)
+
+
+def test_weights_that_are_routed_without_gradients_get_them_from_the_lookup():
+    on_ranks(2, route_without_gradients)
+
+
 def weights_on_one_rank():
     (sharded, single), rank, batches = pair(), dist.get_rank(), batches_for(0)
     own = torch.cat(batches[1].weights).requires_grad_() if rank == 1 else None
@@ -204,6 +221,27 @@ def train_inside_ddp():
 
 def test_the_dense_part_may_use_distributed_data_parallel():
     on_ranks(3, train_inside_ddp)
+
+
+class Branching(Model):
+    def forward(self, ids, offsets):
+        """Rank 1 alone uses `weight`, whose gradient is ready only after the embedding's."""
+        shift = self.weight.square() if dist.get_rank() == 1 else 0
+        return self.top(self.embedding(ids, offsets)) + shift
+
+
+def train_with_a_branch():
+    model = Branching(pair()[0])
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    wrapped(*batches_for(0)[dist.get_rank()].arguments()).sum().backward()
+    assert_close(model.weight.grad, torch.tensor(2 * 0.7 * SIZES[0][1] / 2))
+    assert model.embedding.state_dict()["step"] == 1
+    groups = (model.embedding._group, dist.group.WORLD)
+    assert len({group._get_backend(torch.device("cpu")).options._timeout for group in groups}) == 1
+
+
+def test_ranks_may_use_different_dense_parameters():
+    on_ranks(2, train_with_a_branch)
 
 
 def first_weights():

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tbegen import compiler
 from tbegen.distributed.bucketing import Ownership
-from tbegen.distributed.routing import RoutedBatch
+from tbegen.distributed.routing import RoutedBatch, routing_group
 from tbegen.distributed.shards import LocalShards, shared_seed
 from tbegen.distributed.tables import shard_tables
 from tbegen.errors import SpecError
@@ -57,8 +57,8 @@ class ShardedEmbedding(torch.nn.Module):
         if mesh.ndim > 1 and mesh.size() < dist.get_world_size():
             raise SpecError(f"mesh is {mesh!r}; pass a 1-d mesh, or one that holds all ranks")
         self.mesh = mesh if mesh.ndim == 1 else init_device_mesh(mesh.device_type, (mesh.size(),))
-        self._group = self.mesh.get_group()
         self._device = torch.empty(0, device=mesh.device_type).device
+        self._group = routing_group(self.mesh.get_group(), self._device)
         named = arguments.named_tables(tables)
         features = arguments.feature_tables(feature_table_map, len(named))
         large = whole_number("large_table_bytes", large_table_bytes, 0, 2**63)

@@ -4,6 +4,7 @@ Each is an `all_to_all_single`. The first is a small header, which also tells ev
 another has refused its batch.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,25 @@ import torch.distributed as dist
 from tbegen.distributed.agreement import raise_everywhere
 from tbegen.distributed.bucketing import Buckets, Ownership
 from tbegen.spec.engine import Batch
+
+_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def routing_group(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """`group`, or a twin of it if it is the default one, which DDP uses too.
+
+    Where ranks use different dense parameters, DDP's all-reduce comes before our backward on some
+    and after it on others. In one group, they would wait for each other.
+    """
+    if group is not dist.group.WORLD:
+        return group
+    if group not in _twins:
+        backend: Any = group._get_backend(device)
+        options = getattr(backend, "options", None)  # gloo's and NCCL's hold the user's timeout
+        _twins[group] = dist.new_group(timeout=getattr(options, "_timeout", None))
+    return _twins[group]
 
 
 class _Header(NamedTuple):
@@ -41,10 +61,11 @@ class RoutedBatch:
         self._features = ownership.features_of[group.rank()]
         error, headers = None, [_Header(failed=True)] * group.size()
         try:
-            batch = prepare()
-            self._buckets = ownership.bucket(batch)
+            with torch.enable_grad():  # the lookup may need gradients where routing does not
+                batch = prepare()
+                self._buckets = ownership.bucket(batch)
+                self._weights = _sorted_weights(batch, self._buckets, pooling)
             self._id_count = len(batch.indices)
-            self._weights = _sorted_weights(batch, self._buckets, pooling)
             messages = self._pack()
             payload = torch.cat([part for message in messages for part in message])
             headers = [self._header(count) for count in self._buckets.counts]
