@@ -373,6 +373,44 @@ def test_variable_batch_sizes_equal_repeated_bags(plan):
     on_ranks(2, train_with_a_batch_size_for_each_feature, plan)
 
 
+class Trainee(Model):
+    """A train pipeline's model takes a batch, and returns its loss and output."""
+
+    def forward(self, batch):
+        output = self.scale * self.sparse(batch.sparse_features).values()
+        return output.cos().sum(), output.detach()
+
+
+def train_in_a_pipeline():
+    from torchrec.datasets.utils import Batch
+    from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+
+    def build():
+        torch.manual_seed(dist.get_rank())
+        model = Trainee("both")
+        return shard(model, our_sharder(model, ROWWISE_STATE), "table row")
+
+    def batches():
+        for step in range(4):
+            features = features_of(batches_for(step)[dist.get_rank()])
+            yield Batch(torch.zeros(1), features, torch.zeros(1))
+
+    piped, plain, upcoming = build(), build(), batches()
+    pipeline = TrainPipelineSparseDist(piped, piped.fused_optimizer, torch.device("cpu"))
+    for batch in batches():
+        with our_kernels_only(updates=1):
+            output = pipeline.progress(upcoming)
+        loss, expected = plain(batch)
+        loss.backward()
+        assert_close(output, expected)
+    assert pipeline._pipelined_modules == [piped.module.sparse]
+    assert_close(weights_of(piped), weights_of(plain))
+
+
+def test_a_train_pipeline_changes_no_result():
+    on_ranks(2, train_in_a_pipeline)
+
+
 def checkpointed(folder, plan, saves):
     torch.manual_seed(saves)
     model = Model()
@@ -458,6 +496,31 @@ def bad_id_on_one_rank(pooling, plan):
 @pytest.mark.parametrize(("pooling", "plan"), [("sum", "row"), ("sum", "first"), ("none", "row")])
 def test_a_bad_id_on_one_rank_raises_on_all_and_training_goes_on(pooling, plan):
     on_ranks(3, bad_id_on_one_rank, pooling, plan)
+
+
+def bad_features_on_one_rank(pooling):
+    model = Model(pooling, weighted=True)
+    sharded = shard(model, our_sharder(model, ROWWISE_STATE), "row table")
+    bags = batches_for(0)[dist.get_rank()]
+    good = features_of(bags, torch.cat(bags.weights))
+    before = sharded(good)
+    cases = {
+        "weights on 1 of 2 ranks": features_of(bags),
+        "on rank 1: the features lack the key 'kind'": good.permute([0, 1, 2]),
+        "on rank 1: feature .* of the first": good.permute([1, 0, 2, 3]),
+        "on rank 1: the features have 1 weights": features_of(bags, torch.ones(1)),
+    }
+    if pooling == "none":
+        cases["on rank 1: the batch has no samples"] = features_of(batches_for(0, (0, 0))[0])
+    for message, bad in cases.items():
+        with pytest.raises(ValueError, match=message):
+            sharded(bad if dist.get_rank() == 1 else good)
+    assert torch.equal(sharded(good), before)
+
+
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+def test_features_that_torchrec_would_misread_raise_on_all_ranks(pooling):
+    on_ranks(2, bad_features_on_one_rank, pooling)
 
 
 def refusals():

@@ -1,7 +1,7 @@
 """What the sharded collections work out from a rank's features before they are sent."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,25 @@ def as_jagged(features: Any) -> KeyedJaggedTensor:
     return features if isinstance(features, KeyedJaggedTensor) else maybe_td_to_kjt(features)
 
 
+def key_positions(
+    features: KeyedJaggedTensor, needed: Iterable[str], earlier: Mapping[str, int] | None
+) -> dict[str, int]:
+    """Where each needed key stands. TorchRec works that out once, from the first batch."""
+    found = {key: position for position, key in enumerate(features.keys())}
+    for key in needed:
+        if key not in found:
+            raise ValueError(
+                f"the features lack the key {key!r}; add it, with empty bags if need be"
+            )
+        if earlier is not None and earlier[key] != found[key]:
+            raise ValueError(
+                f"feature {key!r} is key {found[key]} of this batch and was key {earlier[key]} of "
+                "the first, so TorchRec would look it up in another's table; keep the keys in one "
+                "order"
+            )
+    return found
+
+
 def check_ids(features: KeyedJaggedTensor, tables: Mapping[str, BaseEmbeddingConfig]) -> None:
     values, lengths, counts = features.values(), features.lengths(), features.length_per_key()
     if values.dtype not in (torch.int32, torch.int64):
@@ -22,6 +41,10 @@ def check_ids(features: KeyedJaggedTensor, tables: Mapping[str, BaseEmbeddingCon
         raise ValueError(
             f"the features' lengths are negative, or add up to more than their {len(values)} "
             "values; correct them"
+        )
+    if (weights := features.weights_or_none()) is not None and len(weights) < sum(counts):
+        raise ValueError(
+            f"the features have {len(weights)} weights and {sum(counts)} ids; give each id a weight"
         )
     pairs = zip(features.keys(), values[: sum(counts)].split(counts), strict=True)
     used = [(key, ids) for key, ids in pairs if key in tables and len(ids)]

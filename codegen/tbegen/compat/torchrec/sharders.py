@@ -12,7 +12,13 @@ from torchrec.modules.embedding_configs import BaseEmbeddingConfig, PoolingType
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from tbegen.compat.torchrec import plans
-from tbegen.compat.torchrec.features import as_jagged, check_ids, mean_divisor, with_narrow_ids
+from tbegen.compat.torchrec.features import (
+    as_jagged,
+    check_ids,
+    key_positions,
+    mean_divisor,
+    with_narrow_ids,
+)
 from tbegen.compat.torchrec.kernels import PooledLookup, Settings, UnpooledLookup
 from tbegen.compat.torchrec.version import require_tested_version
 from tbegen.distributed.agreement import raise_everywhere
@@ -31,10 +37,12 @@ class _Sharded(torch.nn.Module):
     _env: ShardingEnv
     _device: torch.device
     _table_name_to_config: dict[str, BaseEmbeddingConfig]
+    _TAKES_EMPTY_BATCHES = True
 
     def __init__(self, settings: Settings, *args: Any, **keywords: Any) -> None:
         self._settings = settings
         super().__init__(*args, **keywords)
+        self._key_positions: dict[str, int] | None = None
         self._smallest_table: dict[str, BaseEmbeddingConfig] = {}
         for config in sorted(self._table_name_to_config.values(), key=lambda c: -c.num_embeddings):
             self._smallest_table.update(dict.fromkeys(config.feature_names, config))
@@ -50,17 +58,34 @@ class _Sharded(torch.nn.Module):
 
     def _check_on_all_ranks(self, features: Any) -> None:
         """Before ids are sent: row-wise routing can turn a bad id into another, valid one."""
-        error = None
+        error, is_weighted, group = None, False, self._env.process_group
         try:
             for kernel in self._kernels():
                 kernel.emb_module.engine.get()  # a failed build, too, is raised on every rank
-            check_ids(as_jagged(features), self._smallest_table)
+            jagged = as_jagged(features)
+            positions = key_positions(jagged, self._smallest_table, self._key_positions)
+            check_ids(jagged, self._smallest_table)
+            if not (self._TAKES_EMPTY_BATCHES or jagged.stride()):
+                raise ValueError(
+                    "the batch has no samples, which TorchRec's EmbeddingCollection cannot look "
+                    "up; pass one sample whose bags are empty"
+                )
+            is_weighted = jagged.weights_or_none() is not None
         except Exception as caught:
             error = caught
-        failures = torch.tensor([error is not None], dtype=torch.int32, device=self._device)
-        dist.all_reduce(failures, group=self._env.process_group)
-        if failures.item():
-            raise_everywhere(error, self._env.process_group)
+        votes = torch.tensor(
+            [error is not None, is_weighted], dtype=torch.int32, device=self._device
+        )
+        dist.all_reduce(votes, group=group)
+        failed, weighted = votes.tolist()
+        if failed:
+            raise_everywhere(error, group)
+        if 0 < weighted < self._env.world_size:
+            raise ValueError(
+                f"the features have weights on {weighted} of {self._env.world_size} ranks; give "
+                "them weights on all ranks, even for an empty batch, or on none"
+            )
+        self._key_positions = positions
 
 
 def _lookup_keywords(sharding: Any) -> dict[str, Any]:
@@ -131,6 +156,7 @@ class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCo
 
 class ShardedEmbeddingCollection(_Sharded, embedding.ShardedEmbeddingCollection):  # type: ignore[misc]
     _sharding_type_to_sharding: dict[str, Any]
+    _TAKES_EMPTY_BATCHES = False
 
     def _create_lookups(self) -> None:
         for name, sharding in self._sharding_type_to_sharding.items():
