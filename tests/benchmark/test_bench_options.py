@@ -44,6 +44,11 @@ def test_every_way_to_say_it_gives_the_same(resolved, text, flags):
     assert resolved(text, *flags) == expected
 
 
+def test_a_flag_sets_an_optimizers_fields(resolved):
+    optimizer = "{class: sgd, lr: 1e-3}"
+    assert resolved("", "--optimizer", optimizer) == resolved(f"optimizer: {optimizer}")
+
+
 def test_the_printed_configuration_reads_back_from_another_folder(resolved, tmp_path, capsys):
     (tmp_path / "mine.py").write_text("from tbegen.optim import SGD\nclass Mine(SGD): pass\n")
     printed = resolved(
@@ -63,7 +68,9 @@ def test_the_printed_configuration_reads_back_from_another_folder(resolved, tmp_
     [
         ("seed: 1\nbatchs: 3", r":2: the key 'batchs' is unknown; did you mean 'batches'"),
         ("TimingOption:\n  seed: 1", r":1: .*did you mean 'TimingOptions'"),
-        ("TimingOptions:\n  pooling: sum", r":2: the key 'pooling' is unknown"),
+        ("TimingOptions:\n  pooling: sum", r":2: .*'pooling' .*put it under KernelOptions"),
+        ("device: gpu", r":1: device is 'gpu'; did you mean 'cuda'"),
+        ("optimizer: {class: }", r":1: class is empty; use a name"),
         ("seed: 1\nseed: 2", r":2: the key 'seed' is repeated from line 1"),
         ("seed: 1\nTimingOptions:\n  seed: 2", r":3: the key 'seed' is repeated from line 1"),
         ("batches: 2.5", r":1: batches is '2.5'; use a whole number"),
@@ -110,3 +117,13 @@ def test_each_benchmark_has_help_and_defaults_that_read_back(name, capsys):
 def test_each_file_in_bench_suits_the_command_in_its_first_line(path):
     command = re.match(r"# tbegen ([a-z_ ]+):", path.read_text())[1].split()
     assert main([*command, "--yaml_config", str(path), "--print_config"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [("", "optimizer is empty; .*or none"), ("torch.optim.Adam", "use one of .*RowwiseAdagrad")],
+)
+def test_a_specs_optimizer_is_neither_blank_nor_torchs(tmp_path, capsys, optimizer, message):
+    (path := tmp_path / "spec.yaml").write_text(f"dims: 8\noptimizer: {optimizer}\n")
+    assert main(["generate", str(path), "-o", str(tmp_path / "out")]) == 2
+    assert re.search(f"spec.yaml:2: .*{message}", capsys.readouterr().err)

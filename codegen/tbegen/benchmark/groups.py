@@ -14,7 +14,7 @@ from tbegen.benchmark.options import option
 from tbegen.errors import SpecError
 from tbegen.optim import RowwiseAdagrad
 from tbegen.spec import Optimizer
-from tbegen.spec.loading import _ClassFinder, _optimizers
+from tbegen.spec.loading import read_optimizers
 from tbegen.spec.yaml_file import Node
 
 Device = Literal["cpu", "cuda"]
@@ -31,7 +31,7 @@ class OptimizerChoice:
     @classmethod
     def from_node(cls, node: Node) -> "OptimizerChoice":
         folder = node.path.absolute().parent
-        optimizer, *others = _optimizers(node, _ClassFinder(folder))
+        optimizer, *others = read_optimizers(node)
         if optimizer is None or others:
             raise node.mismatch("one optimizer, such as rowwise_adagrad or my_optimizers.py:Lion")
         name = (node.mapping()["class"] if node.kind == "mapping" else node).text()

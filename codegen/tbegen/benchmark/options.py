@@ -20,7 +20,7 @@ from ruamel.yaml import YAML
 
 from tbegen.errors import SpecError
 from tbegen.spec.validation import Validator
-from tbegen.spec.yaml_file import Node, read_yaml
+from tbegen.spec.yaml_file import Node, parse_yaml, read_yaml
 
 T = TypeVar("T")
 
@@ -169,6 +169,8 @@ def _flag_keywords(field: "attrs.Attribute[Any]") -> dict[str, Any]:
 def _flag_node(field: "attrs.Attribute[Any]", words: list[str]) -> Node:
     if _needs_a_file(field.type):
         return read_yaml(words[0])
+    if words[0].startswith("{"):
+        return attrs.evolve(parse_yaml(words[0], Path(f"--{field.name}")), name=field.name)
     node: Node = _Flag(Path(f"--{field.name}"), 0, field.name, words[0] or "null", "plain")
     if typing.get_origin(field.type) is not tuple:
         return node
@@ -180,9 +182,12 @@ def _flag_node(field: "attrs.Attribute[Any]", words: list[str]) -> Node:
 
 def _file_options(root: Node, groups: list[type]) -> dict[str, Node]:
     sections = {group.__name__: _fields(group) for group in groups}
-    flat = [name for fields in sections.values() for name in fields]
+    homes = {name: section for section, fields in sections.items() for name in fields}
     found: dict[str, Node] = {}
-    for key, node in root.mapping([*sections, *flat]).items():
+    for key, node in root.mapping([*sections, *homes]).items():
+        for name, value in node.mapping().items() if key in sections else ():
+            if name in homes and name not in sections[key]:
+                raise value.error(f"the key {name!r} is not in {key}; put it under {homes[name]}")
         given = node.mapping(sections[key]) if key in sections else {key: node}
         for name, value in given.items():
             if name in found:

@@ -78,6 +78,11 @@ def load_signatures(path: str | os.PathLike[str]) -> list[Signature]:
     return list(signatures.values())
 
 
+def read_optimizers(node: Node) -> list[Optimizer | None]:
+    """What one optimizer, written as in a spec, stands for. A list in a field gives several."""
+    return _optimizers(node, _ClassFinder(node.path.absolute().parent))
+
+
 def _check_version(root: Node) -> None:
     node = root.mapping().get("version")
     if node is not None and not node.is_blank and node.integer() != VERSION:
@@ -181,6 +186,8 @@ class _ClassFinder:
         self._files: dict[Path, types.ModuleType] = {}
 
     def find(self, node: Node) -> type[Optimizer] | None:
+        if node.is_blank:
+            raise node.mismatch("a name such as rowwise_adagrad, or none for the lookup alone")
         if node.is_null or node.text().lower() == "none":
             return None
         text = node.text()
@@ -194,6 +201,9 @@ class _ClassFinder:
         cls = getattr(module, name, None)
         if not _is_optimizer(cls):
             remedy = f"use one of {', '.join(classes)}" if classes else "define one there"
+            if source.partition(".")[0] == "torch" and not source.endswith(".py"):
+                built_in = ", ".join(_built_in_module().__all__)
+                remedy = f"torch's optimizers cannot be compiled, so use one of {built_in}"
             raise node.error(f"{source} has no tbegen.Optimizer subclass named {name!r}; {remedy}")
         return cls
 
@@ -234,8 +244,12 @@ class _ClassFinder:
                 sys.path.remove(str(folder))
 
 
+def _built_in_module() -> types.ModuleType:
+    return importlib.import_module("tbegen.optim")  # a later layer, so only by name and on demand
+
+
 def _built_in(node: Node) -> type[Optimizer]:
-    optim = importlib.import_module("tbegen.optim")  # a later layer, so only by name and on demand
+    optim = _built_in_module()
     try:
         cls: type[Optimizer] = getattr(optim, node.choice(optim.__all__))
     except SpecError as error:

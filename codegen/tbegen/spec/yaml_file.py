@@ -27,6 +27,8 @@ _INTEGER = re.compile(rf"[-+]?{_DIGITS}|0x[0-9a-fA-F]+|0o[0-7]+")
 _DECIMAL = re.compile(rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _INFINITY = re.compile(r"[-+]?\.(inf|Inf|INF)")
 _REMEDIES = {"\t": "use spaces, not tabs", "`": "remove the Markdown code fence"}
+# What people call a choice, where the nearest spelling would be another one, or none.
+_SYNONYMS = {"gpu": "cuda", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 
 
@@ -135,8 +137,11 @@ class Node:
 
 def read_yaml(path: str | os.PathLike[str]) -> Node:
     """The file's one document. An empty file gives a null node."""
-    path = Path(path)
-    text = _read_text(path)
+    return parse_yaml(_read_text(Path(path)), Path(path))
+
+
+def parse_yaml(text: str, path: Path) -> Node:
+    """As `read_yaml`, for text that messages place at `path`."""
     try:
         documents = _Composer(path, YAML(typ="safe", pure=True).parse(text)).documents()
     except SpecError:
@@ -248,6 +253,7 @@ def _folded(word: str) -> str:
 
 def _advice(word: str, choices: Collection[str]) -> str:
     by_folded = {_folded(choice): choice for choice in choices}
-    nearest = difflib.get_close_matches(_folded(word[:100]), by_folded, n=1)
+    folded = _folded(word[:100])
+    nearest = difflib.get_close_matches(_SYNONYMS.get(folded, folded), by_folded, n=1)
     allowed = f"one of {', '.join(choices)}"
     return f"did you mean {by_folded[nearest[0]]!r}? Use {allowed}" if nearest else f"use {allowed}"
