@@ -89,3 +89,18 @@ def test_a_bad_recording_is_refused(tmp_path, content, message):
         torch.save(tuple(map(torch.tensor, content)), path)
     with pytest.raises(SpecError, match=f"ids.pt: .*{message}"):
         replayed(path)
+
+
+def test_a_recording_is_dealt_out_to_the_ranks(tmp_path):
+    torch.save((torch.arange(5), torch.arange(6)), tmp_path / "ids.pt")
+    workload = Workload("w", (5,), (4,), batch_size=1, replay=tmp_path / "ids.pt")
+    dealt = [[int(ids.indices) for ids in make_batches(workload, 3, 0, rank, 2)] for rank in (0, 1)]
+    assert dealt == [[0, 2, 4], [1, 3, 0]]
+
+
+def test_a_workload_is_named_in_any_letter_case_and_defined_once():
+    ads = Workload("Ads", (5,), (4,))
+    selected = WorkloadOptions(("Small", "ADS"), (ads,)).selected()
+    assert [each.name for each in selected] == ["small", "Ads"]
+    with pytest.raises(SpecError, match="2 custom workloads are named 'ads'"):
+        WorkloadOptions(("ads",), (ads, Workload("ads", (6,), (4,)))).selected()

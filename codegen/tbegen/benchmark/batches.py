@@ -36,15 +36,17 @@ class Ids(NamedTuple):
         ]
 
 
-def make_batches(workload: Workload, count: int, seed: int) -> list[Ids]:
-    """`count` batches on the CPU. A recording that holds fewer starts again."""
+def make_batches(
+    workload: Workload, count: int, seed: int, rank: int = 0, ranks: int = 1
+) -> list[Ids]:
+    """`count` batches on the CPU. A recording is dealt out to the ranks, and may start again."""
     if workload.replay is not None:
-        recorded = _cut(_replayed(workload, workload.replay), workload.batch_size, count)
-        return [recorded[index % len(recorded)] for index in range(count)]
+        recorded = _cut(_replayed(workload, workload.replay), workload.batch_size, count * ranks)
+        return [recorded[index % len(recorded)] for index in range(rank, count * ranks, ranks)]
     ids = count * workload.batch_size * sum(workload.for_each_table(workload.bag_size))
     remedy = "use fewer batches, or set max_batch_size"
     require_room(f"the ids of {workload.name}", 16 * ids, torch.device("cpu"), remedy)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed * ranks + rank)
     tables = []
     for table, bag_size in zip(
         workload.table_specs(), workload.for_each_table(workload.bag_size), strict=True

@@ -66,8 +66,12 @@ class WorkloadOptions:
 
     def selected(self, pooling: str = "sum") -> list[Workload]:
         standard = standard_workloads()
-        known = {workload.name: workload for workload in (*standard, *self.custom_workloads)}
-        names = self.workloads or [each.name for each in self.custom_workloads or standard]
+        for name, count in Counter(each.name.lower() for each in self.custom_workloads).items():
+            if count > 1:
+                raise SpecError(f"{count} custom workloads are named {name!r}; give each its own")
+        known = {each.name.lower(): each for each in (*standard, *self.custom_workloads)}
+        given = self.workloads or [each.name for each in self.custom_workloads or standard]
+        names = [name.lower() for name in given]
         for name, count in Counter(names).items():
             if name not in known:
                 raise SpecError(f"there is no workload {name!r}; use one of {', '.join(known)}")

@@ -89,12 +89,13 @@ def _on_rank(data: dict[str, Any], workload: Workload) -> list[Outcome]:
 def _samples(workload: Workload, config: Config, device: torch.device) -> list[Sample]:
     """Two more than are timed, so that the last timed steps also have batches to route."""
     count = config.run.warmup + config.run.num_batches + 2
-    seed = config.run.seed * dist.get_world_size() + dist.get_rank()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    seed = config.run.seed * ranks + rank
     shape = (count, workload.batch_size, config.model.num_float_features)
     dense = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
     labels = (dense.sum(dim=2) > 0).float()
-    batches = [ids.to(device) for ids in make_batches(workload, count, seed)]
-    return list(map(Sample, dense, batches, labels))
+    batches = make_batches(workload, count, config.run.seed, rank, ranks)
+    return list(map(Sample, dense, [ids.to(device) for ids in batches], labels))
 
 
 def _measure(
