@@ -77,6 +77,7 @@ def test_benchmarks_run_in_turn_and_allow_for_the_noise_between_rounds(tmp_path,
     order = []
     sides = Timed("current", [10, 13], order), Timed("candidate", list(times), order)
     trial = Trial(*sides, QualifyOptions(output=tmp_path), tmp_path)
+    (tmp_path / "tbe.yaml").touch()
     trial.check_speed(Run("tbe", tmp_path / "tbe.yaml"), "tbe")
     assert order == ["current", "candidate", "candidate", "current"]
     assert (trial.checks, trial.passed) == ({"benchmark tbe": outcome}, outcome == "ok")
@@ -101,3 +102,24 @@ def test_mistakes_are_refused_before_anything_is_installed(
     assert main(["qualify", *flags]) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [tmp_path / "bad.yaml"]
+
+
+def test_keep_does_not_clear_a_folder_that_qualify_did_not_make(tmp_path, capsys):
+    (mine := tmp_path / "environment/notes.txt").parent.mkdir()
+    mine.write_text("mine")
+    assert main(["qualify", "--torch", "2.14.1", "--keep", "--output", str(tmp_path)]) == 2
+    assert "environment is in the way" in capsys.readouterr().err
+    assert mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("tbe", ["--contenders", "tbegen", "torch"]),
+        ("quantized", ["--contenders", "tbegen", "adapter"]),
+        ("pipeline", []),
+    ],
+)
+def test_both_torches_are_timed_without_fbgemm(tmp_path, name, flags):
+    (path := tmp_path / "options.yaml").touch()
+    assert Run(name, path).flags() == ["--yaml_config", str(path), *flags]

@@ -6,6 +6,7 @@ import pytest
 from bench_support import TINY, bench, saved
 
 from tbegen.benchmark import timing
+from tbegen.benchmark.results import Measurement, Results
 from tbegen.nn import TableBatchedEmbedding
 
 STEP = ("uniform", "tbegen", "step")
@@ -64,6 +65,15 @@ def test_compare_passes_two_runs_of_the_same_code_and_flags_a_planted_slowdown(
 def test_what_counts_as_a_regression(tmp_path, before, after, fields, status):
     first = saved(tmp_path / "a.json", {STEP: before}, **fields)
     assert bench("compare", first, saved(tmp_path / "b.json", {STEP: after}, **fields)) == status
+
+
+def test_runs_with_only_peers_in_common_do_not_pass(tmp_path, capsys):
+    peer = saved(tmp_path / "b.json", {("uniform", "torch", "step"): [1]}, is_peer=True)
+    both = Results.load(peer)
+    both.measurements.append(Measurement(*STEP, [1]))
+    both.save(tmp_path / "a.json")
+    assert bench("compare", tmp_path / "a.json", peer) == 2
+    assert "only peers' measurements" in capsys.readouterr().err
 
 
 def test_runs_with_nothing_in_common_do_not_pass(tmp_path, capsys):

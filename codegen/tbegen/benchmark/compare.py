@@ -67,6 +67,11 @@ def compare(before: Results, after: Results, threshold: float = DEFAULT_THRESHOL
             f"the runs of {before.benchmark} and {after.benchmark} have no measurement in common; "
             "compare two runs of one configuration"
         )
+    if all(c.after.is_peer for c in changes) and not all(m.is_peer for m in old.values()):
+        raise SpecError(
+            "the runs have only peers' measurements in common, so nothing could fail; compare "
+            "two runs of one configuration"
+        )
     notes = [
         f"Only the {which} run has {name} on {case}."
         for which, own, other in (("first", old, new), ("second", new, old))

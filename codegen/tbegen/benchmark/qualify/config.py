@@ -7,9 +7,9 @@ from pathlib import Path
 
 import attrs
 
-from tbegen.benchmark import BENCHMARKS
+from tbegen.benchmark import BENCHMARKS, benchmark_module
 from tbegen.benchmark.compare import DEFAULT_THRESHOLD
-from tbegen.benchmark.options import option, read
+from tbegen.benchmark.options import nested, option, read, resolve
 from tbegen.spec.yaml_file import Node
 
 DEFAULTS = Path(__file__).parent
@@ -58,6 +58,12 @@ class Run:
 
     def to_plain(self) -> str:
         return f"{self.benchmark}:{self.path}"
+
+    def flags(self) -> list[str]:
+        """FBGEMM is left out: it loads under one torch only, whose caches alone it would cool."""
+        groups = nested(resolve(benchmark_module(self.benchmark).Config, self.path, {})).values()
+        kept = [name for each in groups for name in each.get("contenders", ()) if name != "fbgemm"]
+        return ["--yaml_config", str(self.path), *(["--contenders", *kept] if kept else [])]
 
 
 @attrs.frozen

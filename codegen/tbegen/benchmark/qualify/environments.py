@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 
 import tbegen
-from tbegen.errors import BuildError
+from tbegen.errors import BuildError, SpecError
 
 
 @attrs.frozen
@@ -49,6 +49,9 @@ def current(cache: Path, log: Path) -> Environment:
 
 def create(folder: Path, cache: Path, log: Path) -> Environment:
     """An empty environment, which sees this tbegen and none of the packages beside it."""
+    made_here = any(path.is_symlink() for path in folder.glob("lib/*/site-packages/tbegen"))
+    if folder.exists() and not made_here:
+        raise SpecError(f"{folder} is in the way; remove it, or use another output folder")
     here = current(cache, log)
     _require(here, "make a virtual environment", "-m", "venv", "--clear", folder)
     variables = {k: v for k, v in here.variables.items() if k not in ("PYTHONPATH", "PYTHONHOME")}

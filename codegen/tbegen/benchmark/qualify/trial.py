@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from tbegen.benchmark import benchmark_module, environment, options
+from tbegen.benchmark import environment, options
 from tbegen.benchmark.compare import compare
 from tbegen.benchmark.qualify import environments
 from tbegen.benchmark.qualify.config import DEFAULTS, Config, QualifyOptions, Run
@@ -31,7 +31,7 @@ def qualify(config: Config) -> bool:
     # Mistakes in these would otherwise show only after gigabytes have been installed.
     load_signatures(str(settings.spec))
     for run in settings.benchmarks:
-        options.resolve(benchmark_module(run.benchmark).Config, run.path, {})
+        run.flags()
     log, verdict = settings.output / "log.txt", settings.output / "verdict.json"
     require_writable(verdict)
     verdict.unlink(missing_ok=True)
@@ -101,11 +101,11 @@ class Trial:
 
     def check_speed(self, run: Run, label: str) -> None:
         check, path = f"benchmark {label}", self.scratch / "round.json"
+        flags: list[str | Path] = [*run.flags(), "--output", path]
         sides = [self.current, self.candidate]
         rounds: dict[str, list[Results]] = {side.name: [] for side in sides}
         for _ in range(self.settings.rounds):
             for side in sides:
-                flags = ("--yaml_config", run.path, "--output", path)
                 result = side.run("-m", "tbegen", "bench", run.benchmark, *flags)
                 if result.returncode:
                     self._record(f"{check} under the {side.name} torch", result)
