@@ -15,6 +15,7 @@ BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "pipeline": "train a DLRM on several ranks, with ids routed and rows fetched ahead",
     "memory": "measure the extra memory of building tables and of training steps",
+    "build": "time a rebuild after an edit to an optimizer",
     "quantized": "time lookups in quantised tables beside FBGEMM's inference module",
     "sharders": "time a TorchRec step with our sharder beside TorchRec's own",
     "sharding": "measure what each rank of a ShardedEmbedding holds and sends",

@@ -68,7 +68,8 @@ def _measure(
     with config.machine.applied() as kind:
         device = torch.empty(0, device=kind).device
         models = {name: _model(name, workload, plan, device, seed) for name in ("tbegen", "stock")}
-        batches = [ids.to(device) for ids in make_batches(workload, count, seed)]
+        place = config.timing.seed, dist.get_rank(), dist.get_world_size()
+        batches = [ids.to(device) for ids in make_batches(workload, count, *place)]
         width = sum(workload.for_each_table(workload.dim))
         grad = torch.randn(workload.batch_size, width, device=device)
         _require_agreement(workload, list(models.values()), batches[0], grad)

@@ -72,7 +72,7 @@ def sizes_of(workload: Workload, kernel: KernelOptions, dtype: str) -> Sizes:
     from tbegen.distributed import ShardedEmbedding
 
     mesh, tables = init_device_mesh("cpu", (dist.get_world_size(),)), workload.table_specs()
-    batches = make_batches(workload, _STEPS, seed=dist.get_rank())
+    batches = make_batches(workload, _STEPS, 0, dist.get_rank(), dist.get_world_size())
     peak = Peak(torch.device("cpu"))
     module = ShardedEmbedding(
         tables,

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import hashlib
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,6 +61,8 @@ def run(config: Config, recorder: Recorder) -> None:
             for measurement in _measurements(workload, str(variant), own):
                 recorder.add(measurement)
         loss = statistics.mean(own[0].loss for own in found)
+        if not math.isfinite(loss):  # weights that are all NaN would agree
+            raise Disagreement(f"{workload.name}: the loss is {loss}; lower the learning rates")
         recorder.note(f"{workload.name}: last loss {loss:.6f}, weights {min(digests.values())}")
     recorder.note("Times are the slowest rank's, and memory is the largest rank's.")
 

@@ -1,0 +1,2 @@
+# tbegen bench kv_step: key-value tables in DRAM, with all rows present, beside dense ones.
+workloads: zipf
