@@ -16,6 +16,7 @@ BENCHMARKS = {
     "pipeline": "train a DLRM on several ranks, with ids routed and rows fetched ahead",
     "memory": "measure the extra memory of building tables and of training steps",
     "quantized": "time lookups in quantised tables beside FBGEMM's inference module",
+    "fbgemm_adapter": "time a training step with and without tbegen.compat.fbgemm",
     "sharders": "time a TorchRec step with our sharder beside TorchRec's own",
     "sharding": "measure what each rank of a ShardedEmbedding holds and sends",
     "kv": "time reads and writes of the key-value stores beside std::unordered_map",

@@ -1,4 +1,0 @@
-# python bench/fbgemm/adapter.py: what tbegen.compat.fbgemm adds to a step of the module it wraps.
-workloads: [zipf, small]
-batches: 200
-warmup: 5
