@@ -134,3 +134,15 @@ def test_serving_from_a_prebuilt_library_with_no_compiler(tmp_path, capsys):
     )
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == [[2.0] * 8 + [-1.0] * 3]
+
+
+def test_a_folder_is_not_loaded(tmp_path):
+    with pytest.raises(IsADirectoryError, match="pass the file"):
+        QuantizedEmbedding.load(tmp_path)
+
+
+def test_a_state_dict_whose_remapping_names_no_row_loads_nothing():
+    model, other = (small(value, index_remapping=[torch.arange(3), None]) for value in (1.0, 2.0))
+    with pytest.raises(SpecError, match="sends id 2 to row 3"):
+        model.load_state_dict(other.state_dict() | {"remapping_0": torch.tensor([0, 1, 3])})
+    assert model.weights()[0].eq(1).all()

@@ -260,6 +260,9 @@ class QuantizedEmbedding(torch.nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Mapping[str, Any], *args: Any
     ) -> None:
+        for table, rows, key in zip(self.tables, self.rows(), self._remapping_keys, strict=True):
+            if isinstance(remapping := state_dict.get(prefix + key), Tensor):
+                checks.stored_remapping(remapping, table, len(rows))
         skipped = self._skipped_so_far()
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
         self._attach(self.signature, skipped)

@@ -56,6 +56,8 @@ def write(path: str | os.PathLike[str], signature: Signature, storage: Storage) 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of a `QuantizedEmbedding`. The tensors are private maps of the file."""
     safetensors = _safetensors()
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder; pass the file that `save` wrote")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             if _KEY not in (metadata := file.metadata() or {}):

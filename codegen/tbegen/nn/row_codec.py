@@ -8,10 +8,11 @@ from torch import Tensor
 from tbegen.errors import SpecError
 from tbegen.nn import memory
 from tbegen.spec.row_format import RowFormat
+from tbegen.spec.validation import dtype_name
 
 CHUNK_ELEMENTS = 1 << 20
 
-_BEYOND_FLOAT16 = "has a value or a range that float16 cannot hold; rescale it, or use fp32"
+_BEYOND = "has a value or a range that {} cannot hold; rescale it, or use fp32"
 
 
 def quantize(weight: Tensor, row_format: RowFormat, table: str, kept: Tensor | None) -> Tensor:
@@ -24,7 +25,8 @@ def quantize(weight: Tensor, row_format: RowFormat, table: str, kept: Tensor | N
         _require_finite(values, table, ids, "holds NaN or infinity; repair or prune it")
         data[chunk] = _ENCODERS[row_format.kind](values, row_format)
         if row_format.kind != "float8":  # which saturates
-            _require_finite(_floats_in(data[chunk], row_format), table, ids, _BEYOND_FLOAT16)
+            stored = _floats_in(data[chunk], row_format)
+            _require_finite(stored, table, ids, _BEYOND.format(dtype_name(stored.dtype)))
     return data
 
 
@@ -61,10 +63,16 @@ def from_prepacked(prepacked: Tensor, row_format: RowFormat, dim: int, table: st
         header = _viewed(prepacked[chunk, code_bytes:], stored)
         ids = range(len(data))[chunk]
         _require_finite(header, table, ids, "holds NaN or infinity; repair it")
-        _require_finite(header.half(), table, ids, _BEYOND_FLOAT16)
+        _require_finite(header.half(), table, ids, _BEYOND.format("float16"))
         data[chunk, :4] = header.half().view(torch.uint8)
         data[chunk, 4:] = prepacked[chunk, :code_bytes]
     return data
+
+
+def prepack_int8(values: Tensor) -> Tensor:
+    """Each row as torch prepacks it: its codes, then a float32 scale and bias."""
+    codes, scale, bias = _affine(values, 8)
+    return torch.cat([codes, torch.cat([scale, bias], 1).view(torch.uint8)], 1)
 
 
 def _chunks(rows: int, dim: int) -> Iterator[slice]:
@@ -94,11 +102,11 @@ def _shifts(row_format: RowFormat, like: Tensor) -> Tensor:
     return torch.arange(0, 8, row_format.bits, dtype=torch.uint8, device=like.device)
 
 
-def _encode_affine(values: Tensor, row_format: RowFormat) -> Tensor:
-    """FBGEMM's arithmetic, operation for operation, so that the bytes are the same."""
-    top = 2**row_format.bits - 1
+def _affine(values: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scale and bias, rounded at each step as FBGEMM's are, so that the bytes agree."""
+    top = 2**bits - 1
     low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
-    if row_format.bits == 8:
+    if bits == 8:
         scale = (high - low) / top
         inverse = torch.full_like(scale, top) / (high - low + 1e-8)
     else:
@@ -106,7 +114,11 @@ def _encode_affine(values: Tensor, row_format: RowFormat) -> Tensor:
         scale = ((high - low) / top).half().float()
         scale = scale.masked_fill(scale == 0, 1)
         inverse = 1 / scale
-    codes = (values - low).mul_(inverse).round_().clamp_(0, top).to(torch.uint8)
+    return (values - low).mul_(inverse).round_().clamp_(0, top).to(torch.uint8), scale, low
+
+
+def _encode_affine(values: Tensor, row_format: RowFormat) -> Tensor:
+    codes, scale, low = _affine(values, row_format.bits)
     shifts = _shifts(row_format, values)
     if len(shifts) > 1:
         codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % len(shifts)))
