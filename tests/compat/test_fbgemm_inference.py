@@ -129,12 +129,79 @@ def test_the_constructor_and_attributes_match():
     for name in """embedding_specs feature_names feature_table_map total_D max_int2_D max_int4_D
         max_int8_D max_float8_D max_float16_D max_float32_D use_cpu current_device output_dtype
         pooling_mode row_alignment fp8_exponent_bits fp8_exponent_bias host_size dev_size
-        weight_initialized weights_physical_offsets bounds_check_mode_int""".split():  # noqa: SIM905
+        weight_initialized weights_physical_offsets bounds_check_mode_int uvm_size
+        weights_physical_placements""".split():  # noqa: SIM905
         assert getattr(ours, name) == getattr(theirs, name), name
+    for name in ("weights_host", "weights_offsets", "weights_placements"):
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name))
+
+
+@pytest.mark.parametrize("remapping", [None, [ints(3, -1, 8), None]])
+def test_state_dicts_pass_both_ways(remapping):
+    ours, theirs = both(PAIR, index_remapping=remapping)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    for target, source in [(ours, theirs), (theirs, ours), (ours, ours)]:
+        target.load_state_dict(source.state_dict())
+    assert_agree([ours, theirs], ints(0, 77, 2, 4), ints(0, 3, 4))
+
+
+@pytest.mark.parametrize("as_array", [True, False])
+def test_a_saved_remapping_is_never_dropped(as_array):
+    remapping = [ints(3, -1, 8), ints(4, 0)]
+    _, theirs = both(PAIR, index_remapping=remapping, use_array_for_index_remapping=as_array)
+    with pytest.raises(RuntimeError, match="remappings of the same lengths"):
+        both(PAIR)[0].load_state_dict(theirs.state_dict())
+
+
+def test_a_saved_remapping_that_names_no_row_does_not_load():
+    modules = both(PAIR, index_remapping=[ints(3, 8), None], bounds_check_mode=Bounds.FATAL)
+    saved = modules[0].state_dict() | {"index_remappings_array": ints(1, 9)}
+    with pytest.raises(RuntimeError, match="sends id 1 to row 9"):
+        modules[0].load_state_dict(saved)
+    assert_agree(modules, ints(0, 1, 2), ints(0, 2, 3))
+
+
+def test_cache_arguments_change_nothing():
+    metrics = fbgemm.RecordCacheMetrics(True, True)
+    modules = both(PAIR, record_cache_metrics=metrics, gather_uvm_cache_stats=True)
+    assert_agree(modules, ints(0, 1, 2), ints(0, 2, 3))
+    assert modules[0].get_cache_miss_counter().tolist() == [0] * 4
+
+
+def test_a_module_made_in_inference_mode_counts_faults_outside_it():
+    with torch.inference_mode():
+        ours, _ = both(PAIR)
+    ours(ints(1, 77), ints(0, 1, 2))
+    assert ours.bounds_check_warning == 1
+
+
+def test_a_bad_id_in_a_table_without_rows_adds_nothing():
+    build_kit(Pooling.SUM)
+    module = Ours([("", 0, 24, SparseType.INT8, HOST)], device="cpu", output_dtype=SparseType.FP32)
+    module.initialize_weights()
+    assert module(ints(3), ints(0, 1)).equal(torch.zeros(1, 24))
+    assert module.bounds_check_warning == 1
+
+
+@pytest.mark.parametrize("offsets", [(0, 2, 2, 3, 4), (0,)])
+def test_pooled_int8_output_is_each_feature_s_sum_prepacked(offsets):
+    floats, _ = both(PAIR)
+    keywords = {"weight_lists": floats.split_embedding_weights(), "device": "cpu"}
+    batch = ints(0, 8, 2, 4)[: offsets[-1]], ints(*offsets)
+    sums = [part.contiguous() for part in floats(*batch).split(24, dim=1)]
+    expected = torch.cat(list(map(torch.ops.quantized.embedding_bag_byte_prepack, sums)), dim=1)
+    assert Ours(PAIR, output_dtype=SparseType.INT8, **keywords)(*batch).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("table", "row", "size"), [(1, -1, 16), (1, 5, 16), (-1, 0, 16), (1, 0, 4), (1, 0, 28)]
+)
+def test_a_bad_update_writes_nothing(table, row, size):
+    ours, theirs = both(PAIR)
+    data = [torch.zeros(1, width, dtype=torch.uint8) for width in (28, size)]
+    with pytest.raises(SpecError, match="table"):
+        ours.embedding_inplace_update([0, table], [[0], [row]], data)
     assert ours.weights_host.equal(theirs.weights_host)
-    for key, value in ours.state_dict().items():
-        if theirs.state_dict()[key].numel():
-            torch.testing.assert_close(value, theirs.state_dict()[key])
 
 
 @pytest.mark.parametrize("mode", [0, 1, 2])
@@ -241,11 +308,11 @@ def test_the_gpu_s_path_agrees(backend):
     [
         {"reverse_qparam": True},
         {"scale_bias_size_in_bytes": 8},
-        {"gather_uvm_cache_stats": True},
-        {"record_cache_metrics": fbgemm.RecordCacheMetrics(True, False)},
-        {"output_dtype": SparseType.INT8},
+        {"output_dtype": SparseType.INT4},
+        {"indices_dtype": torch.int16},
         {"row_alignment": 0},
         {"index_remapping": [ints(1)]},
+        {"index_remapping": [torch.tensor([2**32 + 1]), None]},
     ],
     ids=lambda keywords: next(iter(keywords)),
 )

@@ -242,6 +242,33 @@ def test_preallocated_buffers_are_trained_in_place():
     assert_same(buffer, train_for(build(**REFERENCE), 2).weights_host)
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+def test_replaced_tensors_are_looked_up_and_trained(through_data):
+    keywords = {"optimizer": OptimType.ADAM, **REFERENCE}
+    module, source = train_for(build(seed=1, **keywords), 1), train_for(build(**keywords), 3)
+    for name in ("weights_host", "momentum1_host", "momentum2_host", "iter"):
+        owner, attribute = (getattr(module, name), "data") if through_data else (module, name)
+        setattr(owner, attribute, getattr(source, name).clone())
+    torch.testing.assert_close(*(train_for(m, 2, first=3).state_dict() for m in (module, source)))
+
+
+def test_what_cannot_be_replaced_is_refused():
+    module = build(**REFERENCE)
+    with pytest.raises(SpecError, match=r"weights_host is \(\[3\]"):
+        module.weights_host = torch.ones(3)
+    with pytest.raises(SpecError, match="stochastic_rounding"):
+        module.optimizer_args = module.optimizer_args._replace(stochastic_rounding=False)
+    assert module.weights_host.equal(build(**REFERENCE).weights_host)
+
+
+def test_a_module_made_in_inference_mode_counts_faults_outside_it():
+    with torch.inference_mode():
+        module = build(**REFERENCE)
+    with torch.no_grad():
+        module(**from_bags([[1], [99], [3]]))
+    assert module.bounds_check_warning == 1
+
+
 def test_any_tbegen_optimizer_serves():
     lion = tbegen.optim.Lion(lr=0.03, beta1=0.5)
     module = build(optimizer=lion, **REFERENCE)

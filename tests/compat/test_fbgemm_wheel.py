@@ -261,10 +261,21 @@ def test_arguments_have_the_same_order_and_defaults(name, method):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_public_methods_exist(name):
-    internal = {"get_prefetch_passes", "get_table_name_for_logging", "should_log"}
-    internal |= {"raw_embedding_stream", "writeback_hook"}
+    internal = {"get_prefetch_passes", "should_log", "raw_embedding_stream", "writeback_hook"}
     wanted = {key for key in vars(getattr(theirs, name)) if not key.startswith("_")}
     assert wanted - set(dir(getattr(fbgemm, name))) <= internal
+
+
+@pytest.mark.parametrize("names", [None, [], ["b"], ["b", "b"], ["b", "a", "b"]])
+def test_tables_are_named_alike_in_logs(names):
+    ours, peer = (api.SplitTableBatchedEmbeddingBagsCodegen for api in (fbgemm, theirs))
+    assert ours.get_table_name_for_logging(names) == peer.get_table_name_for_logging(names)
+
+
+def test_integer_sample_weights_are_cast():
+    batch = {"indices": torch.arange(3), "offsets": torch.arange(4)}
+    batch["per_sample_weights"] = torch.tensor([2, -1, 3])
+    torch.testing.assert_close(build(**REFERENCE)(**batch), build(api=theirs)(**batch))
 
 
 def test_enums_and_definitions_match():

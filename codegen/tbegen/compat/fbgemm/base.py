@@ -1,4 +1,4 @@
-"""What the fused and the dense class share."""
+"""What the classes share."""
 
 import logging
 import uuid
@@ -18,7 +18,16 @@ from tbegen.spec import Table
 _log = logging.getLogger("tbegen.compat.fbgemm")
 
 
-class SplitTables(torch.nn.Module):
+class Logged(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.uuid = str(uuid.uuid4())
+
+    def log(self, msg: str) -> None:
+        _log.info("[TBE=%s] %s", self.uuid, msg)
+
+
+class SplitTables(Logged):
     def __init__(
         self,
         embedding_specs: Sequence[Sequence[Any]],
@@ -31,7 +40,8 @@ class SplitTables(torch.nn.Module):
         super().__init__()
         if not embedding_specs:
             raise SpecError("embedding_specs is empty; describe at least one table")
-        self.uuid = str(uuid.uuid4())
+        if short := [spec for spec in embedding_specs if len(spec) < 2]:
+            raise SpecError(f"embedding_specs holds {short[0]!r}; begin each with rows and dim")
         self.embedding_specs = embedding_specs
         self._tables = arguments.named_tables([Table(*spec[:2]) for spec in embedding_specs])
         self.dims = [table.dim for table in self._tables]
@@ -61,9 +71,6 @@ class SplitTables(torch.nn.Module):
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for weight in self.split_embedding_weights():
             weight.uniform_(min_val, max_val)
-
-    def log(self, msg: str) -> None:
-        _log.info("[TBE=%s] %s", self.uuid, msg)
 
     def _gradient_lookup(self, skipped: Tensor) -> GradientLookup:
         pooling = self.pooling_mode.name.lower()

@@ -42,6 +42,12 @@ def chosen_mode(mode: object) -> BoundsCheckMode:
     return BoundsCheckMode[chosen.name.removeprefix("V2_")]
 
 
+def new_warning(device: torch.device) -> Tensor:
+    """A `bounds_check_warning`, which lookups can write whatever mode the module was made in."""
+    with torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.int64, device=device)
+
+
 def check(
     mode: BoundsCheckMode,
     indices: Tensor,
@@ -73,7 +79,8 @@ def check(
     positions = torch.arange(count, device=indices.device)
     features = features_of(indices, ordered, rows.shape[0], batch_sizes)
     kept = indices.masked_fill(positions < ordered[0], PRUNED)
-    bad_ids = (kept < PRUNED) | (kept >= rows[features])
+    limits = rows[features]
+    bad_ids = (kept < PRUNED) | (kept >= limits)
     faults = bad_offsets + bad_ids.sum()
 
     if mode == BoundsCheckMode.WARNING:
@@ -88,7 +95,8 @@ def check(
                 raise RuntimeError(f"{fault}; {_REMEDY}")
             _log.warning("%s; repaired it (faults in this batch: %d)", fault, int(faults))
     from_zero = torch.cat([ordered.new_zeros(1), ordered[1:]])
-    return Checked(kept.masked_fill(bad_ids, 0), from_zero, ordered.diff())
+    repaired = kept.masked_fill(bad_ids, 0).masked_fill(limits == 0, PRUNED)
+    return Checked(repaired, from_zero, ordered.diff())
 
 
 def features_of(indices: Tensor, offsets: Tensor, features: int, batch_sizes: BatchSizes) -> Tensor:

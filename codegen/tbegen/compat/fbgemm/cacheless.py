@@ -1,6 +1,7 @@
 """The methods with which FBGEMM drives and observes its GPU cache, for modules that have none."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ class Cacheless:
     """Every table lies whole where it is computed on: nothing is fetched, and nothing misses."""
 
     feature_table_map: list[int]
+    _miss_counters: ClassVar[int] = 2
 
     def prefetch(
         self,
@@ -23,6 +25,10 @@ class Cacheless:
 
     def reset_cache_states(self) -> None: ...
 
+    def reset_cache_miss_counter(self) -> None: ...
+
+    def print_cache_miss_counter(self) -> None: ...
+
     def reset_uvm_cache_stats(self) -> None: ...
 
     def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None: ...
@@ -31,7 +37,7 @@ class Cacheless:
         return torch.zeros(_UVM_STATISTICS, dtype=torch.int64)
 
     def get_cache_miss_counter(self) -> Tensor:
-        return torch.zeros(2, dtype=torch.int64)
+        return torch.zeros(self._miss_counters, dtype=torch.int64)
 
     def get_table_wise_cache_miss(self) -> Tensor:
         return torch.zeros(len(self.feature_table_map), dtype=torch.int64)

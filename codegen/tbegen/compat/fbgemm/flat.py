@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import layout, placement
+from tbegen.compat.fbgemm import bounds, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
@@ -64,6 +64,15 @@ class FlatTables(SplitTables):
     max_counter: Tensor
     iter: Tensor
     seed: Tensor
+    _addresses: Mapping[str, int] = {}
+    """Where the lookup takes each tensor to be."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._addresses:
+            _require_like(name, value, *self._format_of(name), self.current_device)
+        super().__setattr__(name, value)
+        if name in self._addresses and value.data_ptr() != self._addresses[name]:
+            self._bind()
 
     def split_embedding_weights(self) -> list[Tensor]:
         return self._views("weights")
@@ -156,6 +165,7 @@ class FlatTables(SplitTables):
 
     def _allocate(self, device: torch.device, given: Mapping[str, Tensor]) -> None:
         """Make every tensor anew, with its initial value."""
+        self._addresses = {}
         self.current_device = device = torch.empty(0, device=device).device
         tensors = layout.descriptions(self._tables, self.feature_table_map)
         aligned = placement.runs_cuda_kernels(self._backend, device)
@@ -171,15 +181,18 @@ class FlatTables(SplitTables):
             )
             for place in PLACES:
                 tensors[f"{name}_{place}"] = torch.empty(0, dtype=laid.dtype, device=device)
+            if name in given:
+                argument = f"preallocated_host_buffers[{name!r}]"
+                _require_like(argument, given[name].detach(), laid.size, laid.dtype, device)
             tensors[f"{name}_{self._place}"] = (
-                _fitting(given[name], name, laid, device)
+                given[name].detach()
                 if name in given
                 else memory.allocate([laid.size], laid.dtype, device).fill_(store.initial_value)
             )
             setattr(self, f"{name}_physical_offsets", list(laid.offsets))
             setattr(self, f"{name}_physical_placements", [location] * len(shapes))
         with torch.device(device):
-            tensors["bounds_check_warning"] = torch.tensor([0])
+            tensors["bounds_check_warning"] = bounds.new_warning(device)
             tensors["table_wise_cache_miss"] = torch.zeros(0, dtype=torch.int64)
             tensors["lxu_cache_weights"] = torch.zeros(0, 0, dtype=self._dtype)
             tensors["max_counter"] = torch.ones(1, dtype=torch.float32)
@@ -194,7 +207,8 @@ class FlatTables(SplitTables):
     def _bind(self) -> None:
         """Point the lookup at the present tensors."""
         device = self.current_device
-        skipped = memory.new_counter(0, device)
+        with torch.inference_mode(False):
+            skipped = memory.new_counter(0, device)
         mode = BoundsCheckMode(self.bounds_check_mode_int)
         at_once = device.type == "cpu" and not placement.runs_cuda_kernels(self._backend, device)
         self._guard = Guard(
@@ -217,6 +231,18 @@ class FlatTables(SplitTables):
                 seed=self.seed.view(()),
                 skipped=skipped,
             )
+            names = [*(f"{name}_{self._place}" for name in self._stores), *_OPTIONAL]
+            self._addresses = {name: getattr(self, name).data_ptr() for name in names}
+
+    def _format_of(self, attribute: str) -> tuple[int, torch.dtype]:
+        laid = self._layouts.get(attribute.removesuffix(f"_{self._place}"))
+        return (laid.size, laid.dtype) if laid else (1, torch.int64)
+
+    def _follow_replacements(self) -> None:
+        """`tensor.data = ...` and `set_` change a tensor's memory without telling its owner."""
+        for name, address in self._addresses.items():
+            if (tensor := getattr(self, name)).data_ptr() != address:
+                setattr(self, name, tensor)
 
     def _move(self, device: torch.device) -> None:
         was_meta, parameter = (
@@ -365,11 +391,12 @@ class FlatTables(SplitTables):
         self._bind()
 
 
-def _fitting(given: Tensor, name: str, laid: Layout, device: torch.device) -> Tensor:
-    found = (list(given.shape), given.dtype, given.device)
-    if found != ([laid.size], laid.dtype, device) or not given.is_contiguous():
-        raise SpecError(
-            f"preallocated_host_buffers[{name!r}] is {found}; use a contiguous tensor of "
-            f"{([laid.size], laid.dtype, device)}"
-        )
-    return given.detach()
+def _require_like(
+    name: str, given: object, size: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    found: object = f"a {type(given).__name__}"
+    if isinstance(given, Tensor) and not isinstance(given, torch.nn.Parameter):
+        found = (list(given.shape), given.dtype, given.device)
+        if found == ([size], dtype, device) and given.is_contiguous():
+            return
+    raise SpecError(f"{name} is {found}; use a plain contiguous tensor of {[size], dtype, device}")

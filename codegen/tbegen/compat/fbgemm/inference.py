@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tbegen.compat.fbgemm import bounds
+from tbegen.compat.fbgemm.cacheless import Cacheless
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -18,15 +19,17 @@ from tbegen.compat.fbgemm.enums import (
 )
 from tbegen.compat.fbgemm.inference_tables import Spec, Tables, checked_spec
 from tbegen.errors import SpecError
-from tbegen.nn import QuantizedEmbedding, memory
+from tbegen.nn import QuantizedEmbedding, memory, row_codec
 from tbegen.spec import Table
 
 _FLOAT_OUTPUTS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)
 _RAW_OUTPUTS = (SparseType.INT8, SparseType.INT4)
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
-    """FBGEMM's inference module. Its differences are listed in docs/quantization.md."""
+class IntNBitTableBatchedEmbeddingBagsCodegen(Tables, Cacheless):
+    """FBGEMM's inference module. Its differences are listed in docs/fbgemm.md."""
+
+    _miss_counters = 4
 
     def __init__(
         self,
@@ -62,15 +65,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
         backend: str = "auto",
     ) -> None:
         refused = {
-            "record_cache_metrics": any(record_cache_metrics or ()),
-            "gather_uvm_cache_stats": gather_uvm_cache_stats,
             "scale_bias_size_in_bytes": scale_bias_size_in_bytes != 4,
             "reverse_qparam": reverse_qparam,
         }
         for name in filter(refused.get, refused):
-            raise SpecError(
-                f"{name} is for FBGEMM's GPU cache or for MTIA; leave it at its default"
-            )
+            raise SpecError(f"{name} asks for MTIA's row layout; leave it at its default")
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         super().__init__(
@@ -86,7 +85,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
         self.output_dtype = self._output_type.as_int()
         self._bounds_mode = bounds.chosen_mode(bounds_check_mode)
         self.bounds_check_mode_int = int(self._bounds_mode)
-        self.register_buffer("bounds_check_warning", self._numbers([0]))
+        self.register_buffer("bounds_check_warning", bounds.new_warning(self.current_device))
         self.fp8_exponent_bits = self.fp8_exponent_bias = -1
         if self.max_float8_D:
             self.fp8_exponent_bits = 4 if fp8_exponent_bits is None else fp8_exponent_bits
@@ -123,12 +122,6 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
     def get_feature_num_per_table(self) -> list[int]:
         return list(map(len, self.feature_names_per_table or ()))
 
-    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
-        """Does nothing: no table is behind a cache."""
-
-    def reset_cache_states(self) -> None:
-        """Does nothing: no table is behind a cache."""
-
     def update_cache_load_factor(self, cache_load_factor: float = 0.2) -> None:
         self.cache_load_factor = cache_load_factor
 
@@ -146,11 +139,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
     def _checked_output(self, output_dtype: object) -> SparseType:
         wanted = member_of(SparseType, output_dtype, "output_dtype")
         is_stored = {spec[3] for spec in self.embedding_specs} == {wanted}
-        copies_rows = wanted in _RAW_OUTPUTS and is_stored and self.pooling_mode == PoolingMode.NONE
-        if wanted not in _FLOAT_OUTPUTS and not copies_rows:
+        if self.pooling_mode == PoolingMode.NONE:
+            is_bytes = wanted in _RAW_OUTPUTS and is_stored
+        else:
+            is_bytes = wanted == SparseType.INT8
+        if wanted not in _FLOAT_OUTPUTS and not is_bytes:
             raise SpecError(
-                f"output_dtype is {wanted.name}; use FP32, FP16 or BF16, or with PoolingMode.NONE "
-                "the INT8 or INT4 that every table has"
+                f"output_dtype is {wanted.name}; use FP32, FP16, BF16, INT8 with pooling, or with "
+                "PoolingMode.NONE the INT8 or INT4 that every table has"
             )
         return wanted
 
@@ -167,7 +163,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
             None,
             self.bounds_check_warning,
         )
-        if self._output_type in _RAW_OUTPUTS:
+        if self._output_type in _RAW_OUTPUTS and self.pooling_mode == PoolingMode.NONE:
             return self._copy_rows(indices, offsets)
         weights = None if weights is None else weights.to(device)
         if self.pooling_mode == PoolingMode.MEAN and len(lengths):
@@ -175,7 +171,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
             in_first_bag = torch.arange(len(indices), device=device) < offsets[1]
             factors = torch.where(in_first_bag, offsets[1] / lengths[0].clamp(min=1), 1)
             weights = factors if weights is None else factors * weights
-        return self._lookup.forward(indices, offsets, weights)
+        output = self._lookup.forward(indices, offsets, weights)
+        if self._output_type == SparseType.INT8:
+            dims = [self.embedding_specs[table][2] for table in self.feature_table_map]
+            return torch.cat(list(map(row_codec.prepack_int8, output.split(dims, 1))), 1)
+        return output
 
     def _copy_rows(self, indices: Tensor, offsets: Tensor) -> Tensor:
         """Each id's bytes as they are stored, and zeros for a pruned one."""
@@ -206,7 +206,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Tables):
             self.embedding_specs, self._remappings(), strict=True
         ):
             if ids is not None and self._bounds_mode.name in ("WARNING", "IGNORE"):
-                ids = ids.masked_fill((ids < bounds.PRUNED) | (ids >= rows), 0)
+                bad = (ids < bounds.PRUNED) | (ids >= rows)
+                if not bad.is_meta and bad.any():
+                    ids = ids.masked_fill(bad, 0 if rows else bounds.PRUNED)
             tables.append(Table(rows if ids is None else len(ids), dim))
             formats.append(fp8 if kind == SparseType.FP8 else kind.value)
             remappings.append(ids)

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tbegen.compat.fbgemm.base import Logged
 from tbegen.compat.fbgemm.enums import EmbeddingLocation, SparseType, member_of
 from tbegen.errors import SpecError
 from tbegen.nn import arguments, memory
 from tbegen.spec import Table
 from tbegen.spec.row_format import row_format
-from tbegen.spec.validation import whole_number
+from tbegen.spec.validation import require_choice, whole_number
 
 _Self = TypeVar("_Self", bound="Tables")
 
@@ -21,7 +22,16 @@ Spec = tuple[str, int, int, SparseType, EmbeddingLocation]
 
 _TABLE_ALIGNMENT = 128
 _STORED = ("INT2", "INT4", "INT8", "FP8", "FP16", "BF16", "FP32")
-_LAYOUT_KEYS = ("D_offsets", "rows_per_table", "weights_tys", "index_remappings_array_offsets")
+_LAYOUT_KEYS = ("D_offsets", "rows_per_table", "weights_tys")
+# FBGEMM leaves these empty unless it has a remapping.
+_REMAPPING_KEYS = ("index_remappings_array_offsets", "original_rows_per_table")
+# Saved empty, for FBGEMM to load.
+_PLACEHOLDERS = {
+    "index_remapping_hash_table_offsets": ([0], torch.int64),
+    "index_remapping_hash_table": ([0], torch.int32),
+    "table_wise_cache_miss": ([0], torch.int64),
+    "lxu_cache_weights": ([0, 0], torch.uint8),
+}
 # In FBGEMM's state_dict, and of no use without its cache or hash table.
 _IGNORED_KEYS = ("index_remapping_hash_table", "lxu_", "cache_", "table_wise_", "uvm_", "local_uvm")
 
@@ -39,13 +49,14 @@ def checked_spec(spec: Sequence[Any]) -> Spec:
     return spec[0], table.rows, table.dim, kind, location
 
 
-class Tables(torch.nn.Module, abc.ABC):
+class Tables(Logged, abc.ABC):
     D_offsets: Tensor
     rows_per_table: Tensor
     original_rows_per_table: Tensor
     index_remappings_array: Tensor
     index_remappings_array_offsets: Tensor
     bounds_check_warning: Tensor
+    uvm_size = 0
 
     def __init__(
         self,
@@ -62,6 +73,7 @@ class Tables(torch.nn.Module, abc.ABC):
         self.embedding_specs = specs
         self.feature_names = [spec[0] for spec in specs]
         self.feature_table_map = list(arguments.feature_tables(feature_table_map, len(specs)))
+        require_choice("indices_dtype", indices_dtype, (torch.int32, torch.int64))
         self.indices_dtype = indices_dtype
         self.scale_bias_size_in_bytes = 4
         if row_alignment is None:
@@ -113,6 +125,20 @@ class Tables(torch.nn.Module, abc.ABC):
     @property
     def weights_uvm(self) -> Tensor:
         return self._storage[:0]
+
+    @property
+    def weights_physical_placements(self) -> list[EmbeddingLocation]:
+        location = EmbeddingLocation.HOST if self.use_cpu else EmbeddingLocation.DEVICE
+        return [location] * len(self.embedding_specs)
+
+    @property
+    def weights_placements(self) -> Tensor:
+        placements = self.weights_physical_placements
+        return self._numbers([placements[table] for table in self.feature_table_map], torch.int32)
+
+    @property
+    def weights_offsets(self) -> Tensor:
+        return self._numbers([self.weights_physical_offsets[t] for t in self.feature_table_map])
 
     def recompute_module_buffers(self) -> None:
         """The buffers that describe the layout. Despite their names, most are for each feature."""
@@ -207,6 +233,12 @@ class Tables(torch.nn.Module, abc.ABC):
                 "index_remapping must hold None, or a 1-d tensor of int32 or int64, for each of "
                 f"the {len(self.embedding_specs)} tables"
             )
+        for ids in given:
+            if not ids.is_meta and not ids.to(self.indices_dtype).long().equal(ids.long()):
+                raise SpecError(
+                    f"index_remapping holds a number that {self.indices_dtype} cannot; use a "
+                    "stored row, or -1 for a pruned id"
+                )
         pieces = [ids.to(self.current_device, self.indices_dtype) for ids in given]
         before = self.index_remappings_array, self._id_counts
         self.index_remappings_array = torch.cat([self._numbers([], self.indices_dtype), *pieces])
@@ -226,10 +258,21 @@ class Tables(torch.nn.Module, abc.ABC):
     ) -> None:
         """For each table named, replace the stored rows listed with `[rows, bytes]`."""
         tables = self.split_embedding_weights(split_scale_shifts=False)
-        updates = zip(update_table_indices, update_row_indices, update_weights, strict=True)
+        given = zip(update_table_indices, update_row_indices, update_weights, strict=True)
+        updates = [(table, list(rows), data) for table, rows, data in given if len(rows)]
         for table, rows, data in updates:
-            if len(rows):
-                tables[table][0][list(rows), : data.shape[1]] = data.to(self.current_device)
+            whole_number("one of update_table_indices", table, 0, len(tables) - 1)
+            for row in (min(rows), max(rows)):
+                whole_number(f"a row of table {table}", row, 0, len(tables[table][0]) - 1)
+            least, padded = self._used_bytes[table], self._row_bytes[table]
+            is_bytes = data.dtype == torch.uint8 and data.shape[:-1] == (len(rows),)
+            if not (is_bytes and least <= data.shape[1] <= padded):
+                raise SpecError(
+                    f"update_weights for table {table} is {data.dtype} of shape "
+                    f"{list(data.shape)}; pass uint8 of shape {[len(rows), padded]}"
+                )
+        for table, rows, data in updates:
+            tables[table][0][rows, : data.shape[1]] = data.to(self.current_device)
 
     def embedding_inplace_update_internal(
         self,
@@ -238,12 +281,15 @@ class Tables(torch.nn.Module, abc.ABC):
         update_weights: Tensor,
     ) -> None:
         """Replace one row for each table and id, from whole rows laid end to end."""
-        tables, remappings = self.split_embedding_weights(False), self._remappings()
+        remappings, rows = self._remappings(), []
         pieces = update_weights.flatten().split([self._row_bytes[t] for t in update_table_indices])
-        for table, id_, data in zip(update_table_indices, update_row_indices, pieces, strict=True):
-            remapping = remappings[table]
-            if (row := id_ if remapping is None else int(remapping[id_])) >= 0:
-                tables[table][0][row] = data
+        for table, id_ in zip(update_table_indices, update_row_indices, strict=True):
+            if (remapping := remappings[table]) is None:
+                rows.append([id_])
+            else:
+                whole_number(f"an id of table {table}", id_, 0, len(remapping) - 1)
+                rows.append([row] if (row := int(remapping[id_])) >= 0 else [])
+        self.embedding_inplace_update(update_table_indices, rows, [data[None] for data in pieces])
 
     @abc.abstractmethod
     def _bind(self) -> None:
@@ -284,6 +330,15 @@ class Tables(torch.nn.Module, abc.ABC):
         self._bind()
         return self
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, (shape, dtype) in _PLACEHOLDERS.items():
+            destination[prefix + key] = self._storage.new_empty(shape, dtype=dtype)
+        for key in () if any(self._id_counts) else _REMAPPING_KEYS:
+            destination[prefix + key] = self._numbers([])
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -294,20 +349,29 @@ class Tables(torch.nn.Module, abc.ABC):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        for key in _LAYOUT_KEYS:
-            ours, theirs = getattr(self, key), state_dict.get(prefix + key)
+        ignored = tuple(prefix + key for key in _IGNORED_KEYS)
+        kept = {key: value for key, value in state_dict.items() if not key.startswith(ignored)}
+        for key in () if any(self._id_counts) else _REMAPPING_KEYS:
+            if prefix + key in kept and not kept[prefix + key].numel():
+                kept[prefix + key] = getattr(self, key)
+        for key in _LAYOUT_KEYS + _REMAPPING_KEYS:
+            ours, theirs = getattr(self, key), kept.get(prefix + key)
             if theirs is not None and not ours.is_meta and theirs.tolist() != ours.tolist():
                 error_msgs.append(
                     f"{prefix}{key} is {theirs.tolist()}, and this module's is {ours.tolist()}; "
                     "build it with the same tables, and with remappings of the same lengths"
                 )
                 return
-        ignored = tuple(prefix + key for key in _IGNORED_KEYS)
-        kept = {key: value for key, value in state_dict.items() if not key.startswith(ignored)}
+        before = self.index_remappings_array.clone()
         super()._load_from_state_dict(
             kept, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        self._bind()
+        try:
+            self._bind()
+        except SpecError as error:
+            error_msgs.append(f"{prefix}{error}")
+            self.index_remappings_array = before
+            self._bind()
 
 
 def _rounded_up(size: int, multiple: int) -> int:

@@ -41,6 +41,8 @@ class OptimizedTables(FlatTables):
 
     @optimizer_args.setter
     def optimizer_args(self, args: OptimizerArgs) -> None:
+        if bool(args.stochastic_rounding) != self.stochastic_rounding:
+            raise SpecError("stochastic_rounding is part of the kernels; construct a new module")
         self._follow(attrs.evolve(self._recipe, args=args), self.get_learning_rate())
 
     @property

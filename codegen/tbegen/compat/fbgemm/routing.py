@@ -43,6 +43,7 @@ def mask_weights(guard: Guard, repaired: Request, feature_requires_grad: Tensor 
     indices, offsets, weights, sizes = repaired
     if feature_requires_grad is None or weights is None:
         return repaired
+    feature_requires_grad = torch.as_tensor(feature_requires_grad)
     if feature_requires_grad.shape != guard.rows.shape:
         raise ValueError(
             f"feature_requires_grad has shape {list(feature_requires_grad.shape)}; give one flag "

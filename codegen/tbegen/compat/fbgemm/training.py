@@ -27,6 +27,8 @@ from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import require_choice
 
+_INTEGERS = (torch.int32, torch.int64)
+
 
 class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
     """Looks up and pools rows of several tables, and trains them during backward.
@@ -103,12 +105,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         )
         self.use_cpu = _uses_cpu(embedding_specs, cache_precision, self.weights_precision)
         self.table_names = table_names
+        self.logging_table_name = self.get_table_name_for_logging(table_names)
         self.stochastic_rounding = bool(stochastic_rounding)
         self.bounds_check_mode_int = int(bounds.chosen_mode(bounds_check_mode))
         self.weight_decay_mode = member_of(WeightDecayMode, weight_decay_mode, "weight_decay_mode")
-        integers = (torch.int32, torch.int64)
-        require_choice("embedding_table_index_type", embedding_table_index_type, integers)
-        require_choice("embedding_table_offset_type", embedding_table_offset_type, integers)
+        require_choice("embedding_table_index_type", embedding_table_index_type, _INTEGERS)
+        require_choice("embedding_table_offset_type", embedding_table_offset_type, _INTEGERS)
         self.embedding_table_index_type = embedding_table_index_type
         self.embedding_table_offset_type = embedding_table_offset_type
         for name, asked in (
@@ -182,8 +184,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         """Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`."""
-        sizes = batch_size_per_feature_per_rank
-        request = Request(indices, offsets, None if self.is_nobag else per_sample_weights, sizes)
+        if not torch.compiler.is_compiling():
+            self._follow_replacements()
+        sizes, weights = batch_size_per_feature_per_rank, per_sample_weights
+        if self.is_nobag:
+            weights = None
+        elif isinstance(weights, Tensor) and weights.dtype in _INTEGERS:
+            weights = weights.float()
+        request = Request(indices, offsets, weights, sizes)
         if not torch.is_grad_enabled() or self._is_frozen(request):
             with torch.no_grad():
                 output = self._pool(request, None)
@@ -217,6 +225,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             offsets = offsets.to(indices.dtype)
             per_sample_weights = None if per_sample_weights is None else per_sample_weights.float()
         return indices, offsets, per_sample_weights, None
+
+    @staticmethod
+    def get_table_name_for_logging(table_names: Sequence[str] | None) -> str:
+        names = ["<Unknown>"] if table_names is None else sorted(set(table_names))
+        return names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
 
     def extra_repr(self) -> str:
         return f"{len(self.dims)} tables, optimizer={self.optimizer}, {self.pooling_mode!r}"
