@@ -17,6 +17,7 @@ BENCHMARKS = {
     "memory": "measure the extra memory of building tables and of training steps",
     "build": "time a rebuild after an edit to an optimizer",
     "quantized": "time lookups in quantised tables beside FBGEMM's inference module",
+    "fbgemm_adapter": "time a training step with and without tbegen.compat.fbgemm",
     "sharders": "time a TorchRec step with our sharder beside TorchRec's own",
     "sharding": "measure what each rank of a ShardedEmbedding holds and sends",
     "kv": "time reads and writes of the key-value stores beside std::unordered_map",
