@@ -112,7 +112,8 @@ TBEGEN_KV_API void kv_erase(Outcome* outcome, Handle* handle, int64_t table, con
   });
 }
 
-TBEGEN_KV_API int64_t kv_evict(Outcome* outcome, Handle* handle, int64_t step, int64_t expire) {
+// `expire` has a byte for each table.
+TBEGEN_KV_API int64_t kv_evict(Outcome* outcome, Handle* handle, int64_t step, const bool* expire) {
   return outcome->of([&] { return handle->store.evict(uint32_t(step), expire); });
 }
 

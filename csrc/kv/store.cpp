@@ -117,11 +117,11 @@ void Store::stop_prefetches() {
   changed_.wait(lock, [&] { return !prefetching_; });
 }
 
-int64_t Store::evict(uint32_t step, bool expire) {
+int64_t Store::evict(uint32_t step, const bool* expire) {
   int64_t evicted = 0;
   for (size_t t = 0; t < tables_.size(); ++t) {
-    if (table(t).is_over_budget() || (expire && table(t).expires_rows())) {
-      evicted += exclusive(t).evict(step, expire);
+    if (table(t).is_over_budget() || (expire[t] && table(t).expires_rows())) {
+      evicted += exclusive(t).evict(step, expire[t]);
     }
   }
   return evicted;

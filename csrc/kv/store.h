@@ -39,8 +39,8 @@ class Store {
   void acquire(const Request& request, const Access* access, uint32_t step, Slot* slots);
   void release();
   void prefetch(const Request& request);
-  // Enforces row budgets and, if `expire`, the limits on age and frequency.
-  int64_t evict(uint32_t step, bool expire);
+  // Enforces row budgets and, where a table's `expire` is set, the limits on age and frequency.
+  int64_t evict(uint32_t step, const bool* expire);
   void check();
   // Returns the backing's number of writes.
   int64_t flush();

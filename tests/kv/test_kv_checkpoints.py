@@ -107,6 +107,22 @@ def test_another_schema_is_refused(keywords, message, tmp_path):
         module(**keywords).load(tmp_path)
 
 
+def test_only_a_checkpoint_s_manifest_is_replaced(tmp_path):
+    kv, manifest = module(), tmp_path / "manifest.json"
+    manifest.write_text('{"model": "mine"}')
+    with pytest.raises(StoreError, match="is not a checkpoint's"):
+        kv.save(tmp_path)
+    assert manifest.read_text() == '{"model": "mine"}'
+    manifest.unlink()
+    kv.save(tmp_path)
+    manifest.write_text("damaged")
+    train(kv, range(1))
+    kv.save(tmp_path)
+    loaded = module()
+    loaded.load(tmp_path)
+    assert contents(loaded) == contents(kv)
+
+
 def test_a_later_version_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text('{"version": 2}')
     with pytest.raises(StoreError, match=r"version 2.*upgrade"):

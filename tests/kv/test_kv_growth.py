@@ -148,3 +148,38 @@ def test_rows_that_were_never_counted_do_not_expire(tmp_path):
         touch(kv, ids)
     assert kv.evict() == 1
     assert trained(kv, [1, 2]) == {2}
+
+
+@stores
+def test_a_frozen_table_s_rows_do_not_expire(kind, tmp_path):
+    kv = module(store_of(kind, tmp_path), {"max_age": 3}, evict_every=2)
+    train(kv, range(3))
+    kv.freeze("item")
+    before = contents(kv)["item"]
+    train(kv, range(3, 11))
+    kv.evict()
+    assert contents(kv)["item"] == before
+    assert kv.stats()["tables"]["user"]["evicted"] > 0
+    kv.unfreeze("item")
+    assert kv.evict() == before["rows"] > 0
+
+
+def test_a_load_is_not_followed_by_the_replaced_step_s_expiry(tmp_path):
+    kv = module(policy={"min_count": 2}, evict_every=4)
+    train(kv, range(2))
+    kv.save(tmp_path)
+    saved = contents(kv)
+    train(kv, range(2, 4))
+    kv.load(tmp_path)
+    assert contents(kv) == saved
+
+
+@pytest.mark.parametrize("method", ["flush", "save"])
+def test_sample_weights_get_no_gradient_from_evicted_rows(method, tmp_path):
+    kv = module(policy={"max_rows": 8})
+    kv.write(0, IDS[:8], torch.ones(8, DIM))
+    weights = torch.ones(20, requires_grad=True)
+    loss = kv(IDS[:20], torch.tensor([0, 20, 20, 20]), weights).sum()
+    kv.flush() if method == "flush" else kv.save(tmp_path)
+    with pytest.raises(RuntimeError, match="needs the rows that the lookup read"):
+        loss.backward()

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tbegen
 from tbegen.errors import SpecError
-from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, StoreError
+from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, RocksDBStore, StoreError
 
 stores = pytest.mark.parametrize("kind", ["dram", "rocksdb"])
 
@@ -217,6 +217,18 @@ def test_rows_survive_growth(threads, is_async):
     assert stats["bytes"] / stats["rows"] - (2 * DIM + 1) * 4 <= 48
 
 
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_a_read_larger_than_the_cache(misalignment):
+    """An aligned output of 8 MiB or more is written with other instructions."""
+    kv = KeyValueEmbedding([KeyValueTable(48)], OPTIMIZER)
+    rows = kv.read(0, IDS)
+    rows[::2] = torch.randn(len(IDS) // 2, 48)
+    kv.write(0, IDS[::2], rows[::2])
+    places = torch.randint(len(IDS), (50_001,))
+    out = torch.zeros(misalignment + len(places) * 48)[misalignment:].view(-1, 48)
+    assert torch.equal(kv.read(0, IDS[places], out=out), rows[places])
+
+
 @stores
 def test_lookups_from_several_threads(kind, tmp_path):
     kv = module(store_of(kind, tmp_path))
@@ -287,6 +299,10 @@ def test_misuse_is_refused():
         copy.deepcopy(kv)
     with pytest.raises(SpecError, match="cannot be cast"):
         kv.bfloat16()
+    with pytest.raises(SpecError, match="cannot be in shared memory"):
+        torch.nn.Sequential(kv).share_memory()
+    with pytest.raises(SpecError, match="path is None"):
+        RocksDBStore(None)
     with pytest.raises(SpecError, match="no table 'film'"):
         kv.read("film", IDS)
     with pytest.raises(ValueError, match=r"shape \[600, 7\]"):

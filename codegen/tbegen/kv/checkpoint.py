@@ -49,6 +49,8 @@ def save(engine: KeyValueEngine, folder: Path, incremental: bool) -> Saved:
             earlier = _listed_parts(folder)
             if earlier:
                 _remove_parts_except(folder, earlier)  # those of saves that were killed
+            else:
+                _refuse_foreign_manifest(folder)
             incremental = (
                 incremental
                 and bool(earlier)
@@ -104,6 +106,16 @@ def _listed_parts(folder: Path) -> list[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError, StoreError):
         return list(files.read_record(folder / _MANIFEST, VERSION)["parts"])
     return []
+
+
+def _refuse_foreign_manifest(folder: Path) -> None:
+    """A damaged manifest, which a save may replace, has parts beside it."""
+    names = [path.name for path in folder.iterdir()]
+    if _MANIFEST in names and not any(map(_PART.fullmatch, names)):
+        raise StoreError(
+            f"{folder / _MANIFEST} is not a checkpoint's, and a save would replace it; move it, "
+            "or use another folder"
+        )
 
 
 def _remove_parts_except(folder: Path, parts: Sequence[Mapping[str, Any]]) -> None:

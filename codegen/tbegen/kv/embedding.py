@@ -169,7 +169,7 @@ class KeyValueEmbedding(torch.nn.Module):
     def evict(self) -> int:
         """Apply `max_age` and `min_count` now. Returns the number of rows that they removed."""
         with self._changing():
-            return self._engine.native("evict", self._engine.clock[0], True)
+            return self._engine.evict(expire=True)
 
     def stats(self) -> dict[str, Any]:
         """Totals, and under "tables" each table's share, by name."""
@@ -184,7 +184,8 @@ class KeyValueEmbedding(torch.nn.Module):
 
     def flush(self) -> None:
         """Wait for pending work and raise its errors. A RocksDBStore then has every row on disk."""
-        self._engine.wait()
+        with self._releasing():
+            self._engine.wait()
 
     def save(
         self, folder: str | os.PathLike[str], *, incremental: bool = False
@@ -194,7 +195,7 @@ class KeyValueEmbedding(torch.nn.Module):
         If `incremental`, and the folder holds the checkpoint that this module last saved or loaded,
         only what has changed since is added to it.
         """
-        with self._engine.settled(release=True):
+        with self._releasing():
             return checkpoint.save(self._engine, Path(folder).expanduser(), incremental)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
@@ -210,11 +211,13 @@ class KeyValueEmbedding(torch.nn.Module):
         self._engine.close(discard)
 
     def freeze(self, table: str | int) -> None:
-        """Stop training a table and adding rows to it. It is still looked up."""
-        self._engine.frozen.add(self._index_of(table))
+        """Stop training a table and adding rows to it. It is still looked up; no row expires."""
+        with self._engine.settled():
+            self._engine.frozen.add(self._index_of(table))
 
     def unfreeze(self, table: str | int) -> None:
-        self._engine.frozen.discard(self._index_of(table))
+        with self._engine.settled():
+            self._engine.frozen.discard(self._index_of(table))
 
     def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
         for index in range(len(self._engine.tables)):
@@ -262,6 +265,15 @@ class KeyValueEmbedding(torch.nn.Module):
             self._fused.updater.count += 1
             yield
 
+    @contextlib.contextmanager
+    def _releasing(self) -> Iterator[None]:
+        """Giving up a pending lookup's slots lets `max_rows` remove rows that it has read."""
+        with self._engine.lock:
+            evicted = self._engine.evicted
+            with self._engine.settled(release=True):
+                self._fused.updater.count += self._engine.evicted != evicted
+                yield
+
     def _index_of(self, table: str | int) -> int:
         names = [table.name for table in self._engine.tables]
         if table in names:
@@ -293,6 +305,11 @@ class KeyValueEmbedding(torch.nn.Module):
             raise SpecError(
                 f"stored rows cannot be cast to {table.dtype}; pass dtype and output_dtype to "
                 "KeyValueEmbedding, and cast the model's other modules one by one"
+            )
+        if table.is_cpu and table.is_shared():
+            raise SpecError(
+                "a key-value table cannot be in shared memory, so each process would train its own "
+                "copy; train it from threads, and share the model's other modules one by one"
             )
         if (output.device, output.dtype) != (self._device, signature.output_dtype):
             plan = self._plan(attrs.evolve(signature, output_dtype=output.dtype), output.device)

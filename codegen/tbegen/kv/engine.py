@@ -63,6 +63,7 @@ class KeyValueEngine:
         self.frozen: set[int] = set()
         self.is_training = self.keeps_graph = False
         """Of the next lookup."""
+        self.evicted = 0
         self.last_saved: str | None = None
         self.is_half_loaded = False
         self.lock = threading.RLock()
@@ -92,6 +93,7 @@ class KeyValueEngine:
 
     def set_clock(self, step: int, seed: int) -> None:
         self._step, self._seed = step, seed
+        self._expiry_is_due = False  # it belonged to the step that this replaces
         self._blank.step.fill_(step)
         self._blank.seed.fill_(seed)
         for index, table in enumerate(self.tables):
@@ -153,9 +155,16 @@ class KeyValueEngine:
                 self._release()
                 self._is_updating = False
             if self._evicts and not self._held and not to_load:
-                self.native("evict", self._step, self._expiry_is_due)
+                self.evict(expire=self._expiry_is_due)
                 self._expiry_is_due = False
             yield
+
+    def evict(self, *, expire: bool) -> int:
+        """A frozen table has no sightings, so its rows must not expire for lack of them."""
+        expiring = bytes(expire and table not in self.frozen for table in range(len(self.tables)))
+        evicted = self.native("evict", self._step, expiring)
+        self.evicted += evicted
+        return evicted
 
     def close(self, discard: bool = False) -> None:
         with self.lock:

@@ -30,6 +30,8 @@ def _between(low: int, high: int) -> Any:
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise SpecError(f"path is {path!r}; pass the folder in which to keep the rows")
     return Path(path).expanduser().absolute()
 
 
