@@ -23,13 +23,14 @@ TBEGEN_INLINE uint32_t row_key(uint64_t step_key, uint64_t name_hash, uint64_t i
   return uint32_t(mix(mix(step_key ^ name_hash) + kGolden * id));
 }
 
-// `stream` is 0 for the weight, and one more than its slot for state.
+// 16 bits. The key is well mixed, so an odd multiple of it is uniform. The multiplier is a
+// constant wherever the column is. `stream` is 0 for the weight, and one more than its slot for
+// state.
 template <class Bits>
 TBEGEN_INLINE Bits noise(uint32_t row_key, int stream, Bits column) {
-  Bits x = row_key + (uint32_t(stream * kMaxDim) + column) * 0x9E3779B9u;
-  x = (x ^ (x >> 16)) * 0x7FEB352Du;
-  x = (x ^ (x >> 15)) * 0x846CA68Bu;
-  return x ^ (x >> 16);
+  const Bits x = (uint32_t(stream * kMaxDim + 1) + column) * 0x9E3779B9u;
+  const Bits multiplier = ((x ^ (x >> 15)) * 0x846CA68Bu) | 1u;
+  return (row_key * multiplier) >> 16;
 }
 
 // Adds `carry` below the 16 bits that are kept, and returns those. A carry could make a NaN finite.
@@ -50,8 +51,10 @@ TBEGEN_INLINE Floats to_random_float16(Floats x, Bits noise) {
   const Floats size = bit_cast<Floats>(bit_cast<Bits>(x) ^ sign);
   // Subnormals are spaced like the first normal numbers, so they are rounded there.
   const Floats lift = size < 0x1p-14f ? Floats{} + 0x1p-14f : Floats{};
-  const Bits rounded = (bit_cast<Bits>(size + lift) + (noise & 0x1FFFu)) & ~0x1FFFu;
-  return x != x ? x : bit_cast<Floats>(bit_cast<Bits>(bit_cast<Floats>(rounded) - lift) | sign);
+  const Bits lifted = bit_cast<Bits>(size + lift);
+  const Bits nan = Bits{} + 0x7FC00000u;  // a larger NaN could carry into the sign
+  const Bits rounded = ((lifted <= nan ? lifted : nan) + (noise >> 3)) & ~0x1FFFu;
+  return bit_cast<Floats>(bit_cast<Bits>(bit_cast<Floats>(rounded) - lift) | sign);
 }
 
 }  // namespace tbegen::rounding

@@ -88,7 +88,7 @@ TBEGEN_INLINE Halves narrow(Floats x, Float16) {
 }
 
 TBEGEN_INLINE Halves narrow(Floats x, BFloat16, Bits noise) {
-  return __builtin_convertvector(rounding::to_bfloat16(x, noise & 0xFFFFu), Halves);
+  return __builtin_convertvector(rounding::to_bfloat16(x, noise), Halves);
 }
 
 TBEGEN_INLINE Halves narrow(Floats x, Float16, Bits noise) {

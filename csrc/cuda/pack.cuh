@@ -18,7 +18,7 @@ TBEGEN_INLINE uint32_t narrow(float x, BFloat16) {
 }
 TBEGEN_INLINE uint32_t narrow(float x, Float16) { return __half_as_ushort(__float2half_rn(x)); }
 TBEGEN_INLINE uint32_t narrow(float x, BFloat16, uint32_t noise) {
-  return rounding::to_bfloat16(x, noise & 0xFFFFu);
+  return rounding::to_bfloat16(x, noise);
 }
 TBEGEN_INLINE uint32_t narrow(float x, Float16, uint32_t noise) {
   return narrow(rounding::to_random_float16(x, noise), Float16{});

@@ -24,10 +24,9 @@ def numpy_noise(seed, step, name_hash, ids, stream, columns):
     table = mix(mix(np.array([seed]).astype(np.uint64) + golden * np.uint64(step)) ^ name_hash)
     keys = mix(table + golden * np.array(ids, dtype=np.uint64)).astype(np.uint32)
     counters = np.arange(columns, dtype=np.uint32) + np.uint32(stream * 65536)
-    x = keys[:, None] + counters * np.uint32(0x9E3779B9)
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return torch.from_numpy((x ^ (x >> 16)).astype(np.int64))
+    x = (counters + np.uint32(1)) * np.uint32(0x9E3779B9)
+    x = keys[:, None] * ((x ^ (x >> 15)) * np.uint32(0x846CA68B) | np.uint32(1))
+    return torch.from_numpy((x >> 16).astype(np.int64))
 
 
 FNV1A_OF_FOOBAR = np.uint64(0x85944171F73967E8)
@@ -40,11 +39,17 @@ def test_noise_follows_its_definition(seed):
     assert torch.equal(noise(seed, 3, "foobar", torch.tensor(ids), 16, 9), expected)
 
 
+def test_noise_is_uniform_and_columns_are_uncorrelated():
+    samples = noise(5, 1, "user", torch.arange(20_000), 0, 128).double() / 2**16
+    assert (samples.mean(dim=0) - 0.5).abs().max() < 0.01
+    assert (torch.corrcoef(samples.T) - torch.eye(128)).abs().max() < 0.04
+
+
 @pytest.mark.parametrize(("dtype", "dropped"), HALVES)
 @pytest.mark.parametrize("value", [1.2345, -1.9999, 1000.1, 3 * 2.0**-26, -(2.0**-14) + 2.0**-30])
 def test_mean_over_all_noise_is_the_value(dtype, dropped, value):
     values = torch.full((1 << dropped,), value)
-    rounded = round_to(values.double(), dtype, torch.arange(1 << dropped)).double()
+    rounded = round_to(values.double(), dtype, torch.arange(1 << dropped) << 16 - dropped).double()
     assert rounded.mean() == values[0].double()
     assert len(rounded.unique()) <= 2
 
@@ -52,7 +57,7 @@ def test_mean_over_all_noise_is_the_value(dtype, dropped, value):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_representable_values_pass_through(dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
-    rounded = round_to(values.double(), dtype, torch.tensor(2**32 - 1))
+    rounded = round_to(values.double(), dtype, torch.tensor(2**16 - 1))
     numbers = ~values.isnan()
     assert torch.equal(rounded[numbers].view(torch.int16), values[numbers].view(torch.int16))
     assert rounded[~numbers].isnan().all()

@@ -27,15 +27,17 @@ def _fnv1a(text: str) -> int:
 def noise(
     seed: int, step: int, table_name: str, ids: torch.Tensor, stream: int, columns: int
 ) -> torch.Tensor:
-    """32 bits for each id and column. Stream 0 is the weight, and 1 + k the k-th stored state."""
+    """16 bits for each id and column. Stream 0 is the weight, and 1 + k the k-th stored state."""
     table_key = _mix64(_mix64(seed + _GOLDEN64 * step) ^ _fnv1a(table_name))
     row_keys = [_mix64(table_key + _GOLDEN64 * row) & _MASK32 for row in ids.tolist()]
-    counters = stream * 65536 + torch.arange(columns)
-    x = (torch.tensor(row_keys, dtype=torch.int64)[:, None] + counters * _GOLDEN32) & _MASK32
-    x = (x ^ x >> 16) * 0x7FEB352D & _MASK32
-    # The multiplier less 2**32 has the same low bits, and keeps the product within int64.
-    x = (x ^ x >> 15) * (0x846CA68B - 2**32) & _MASK32
-    return x ^ x >> 16
+    x = (stream * 65536 + 1 + torch.arange(columns)) * _GOLDEN32 & _MASK32
+    multipliers = _times(x ^ x >> 15, torch.tensor(0x846CA68B)) | 1
+    return _times(torch.tensor(row_keys, dtype=torch.int64)[:, None], multipliers) >> 16
+
+
+def _times(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Modulo 2**32. Taking 2**31 off one factor keeps the product within int64."""
+    return (a * (b - 2**31) + (a % 2 << 31)) & _MASK32
 
 
 def round_to(values: torch.Tensor, dtype: torch.dtype, bits: torch.Tensor | None) -> torch.Tensor:
@@ -57,4 +59,4 @@ def round_to(values: torch.Tensor, dtype: torch.dtype, bits: torch.Tensor | None
 
 def _add_and_truncate(magnitude: torch.Tensor, bits: torch.Tensor, dropped: int) -> torch.Tensor:
     low = (1 << dropped) - 1
-    return ((magnitude.view(torch.int32) + (bits & low)) & ~low).int().view(torch.float32)
+    return ((magnitude.view(torch.int32) + (bits >> 16 - dropped)) & ~low).int().view(torch.float32)
