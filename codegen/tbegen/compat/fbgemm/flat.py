@@ -130,7 +130,7 @@ class FlatTables(SplitTables):
             self._first_seed = memory.draw_seed()
         self._core = self._new_core()
         for key in self._core[0].optimizer_states()[0] if optimizer is not None else ():
-            state = declaration(type(optimizer)).states[key]  # type: ignore[arg-type]
+            state = declaration(type(optimizer)).states[key]
             moments = sum(name.startswith("momentum") for name in self._stores)
             name = key if key in _COUNTERS else f"momentum{moments + 1}"
             self._stores[name] = _Store(key, state, state.initial_value(optimizer))
