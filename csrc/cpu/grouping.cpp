@@ -30,12 +30,16 @@ TBEGEN_INLINE void in_blocks(EntryRange range, F&& f) {
   }
 }
 
+// The last bucket's rows pushed the scratch out of the cache, and scattered stores would wait for
+// each line in turn. So it is fetched in order while the digits are counted.
+TBEGEN_INLINE void prefetch_for_scatter(const Entry* entry) { __builtin_prefetch(entry, 1); }
+
 // Moves each entry to the next free place for its digit.
 template <class Digit>
 TBEGEN_INLINE void scatter(EntryRange range, Digit digit_of, uint32_t* next, Entry* to) {
   in_blocks(range, [&](auto size, const Entry* block) TBEGEN_LAMBDA {
     uint32_t places[size];
-    unrolled<size>([&](auto i) TBEGEN_LAMBDA { places[i] = next[digit_of(block[i].row)]++; });
+    unrolled<size>([&](auto i) TBEGEN_LAMBDA { places[i] = next[digit_of(block[i].row())]++; });
     unrolled<size>([&](auto i) TBEGEN_LAMBDA { to[places[i]] = block[i]; });
   });
 }
@@ -47,10 +51,14 @@ Entry* radix_sort(const EntryRange* ranges, size_t range_count, uint32_t count, 
   const uint32_t mask = (1u << digit_bits) - 1;
   uint32_t next[Passes][1 << kMaxDigitBits];
   for (auto& counts : next) std::fill_n(counts, mask + 1, 0);
+  size_t counted = 0;
   for (size_t r = 0; r < range_count; ++r) {
     in_blocks(ranges[r], [&](auto size, const Entry* block) TBEGEN_LAMBDA {
+      prefetch_for_scatter(space.entries[0] + counted);
+      if constexpr (Passes > 1) prefetch_for_scatter(space.entries[1] + counted);
+      counted += size;
       unrolled<size * Passes>([&](auto i) TBEGEN_LAMBDA {
-        ++next[i % Passes][(block[i / Passes].row >> (i % Passes * digit_bits)) & mask];
+        ++next[i % Passes][(block[i / Passes].row() >> (i % Passes * digit_bits)) & mask];
       });
     });
   }
@@ -71,16 +79,18 @@ Entry* radix_sort(const EntryRange* ranges, size_t range_count, uint32_t count, 
 
 }  // namespace
 
-void partition(const Entry* entries, uint32_t count, int bucket_bits, Entry* out,
+void partition(const Entry* entries, uint32_t count, Bucketing bucket_of, Entry* out,
                uint32_t* starts) {
-  const uint32_t buckets = 1u << bucket_bits;
-  const auto digit_of = [=](uint32_t row) { return bucket_of(row, bucket_bits); };
+  const uint32_t buckets = bucket_of.buckets();
   uint32_t next[(1 << kMaxBucketBits) + 1];
   std::fill_n(next, buckets + 1, 0);
-  for (uint32_t i = 0; i < count; ++i) ++next[digit_of(entries[i].row)];
+  for (uint32_t i = 0; i < count; ++i) {
+    prefetch_for_scatter(out + i);
+    ++next[bucket_of(entries[i].row())];
+  }
   counts_to_starts(next, buckets + 1);
   std::copy_n(next, buckets + 1, starts);
-  scatter({entries, entries + count}, digit_of, next, out);
+  scatter({entries, entries + count}, bucket_of, next, out);
 }
 
 Runs sort_into_runs(const EntryRange* ranges, size_t range_count, uint32_t count, int row_bits,
@@ -97,7 +107,7 @@ Runs sort_into_runs(const EntryRange* ranges, size_t range_count, uint32_t count
   int64_t runs = 0;
   uint32_t previous = kNoRow;
   for (uint32_t i = 0; i < count; ++i) {  // without a branch, which skewed ids would defeat
-    const uint32_t row = entries[i].row;
+    const uint32_t row = entries[i].row();
     starts[runs] = i;
     runs += row != previous;
     previous = row;

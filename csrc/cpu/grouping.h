@@ -1,6 +1,7 @@
 // Brings each row's entries together, keeping their order.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "cpu/kernels.h"
@@ -9,14 +10,36 @@ namespace tbegen::cpu {
 
 constexpr int kMaxBucketBits = 8;
 
-// Rows are spread over buckets by a hash, because real ids cluster. Neighbours stay together, so
-// that two threads do not write one cache line of per-row state.
-inline uint32_t bucket_of(uint32_t row, int bucket_bits) {
-  return uint64_t((row >> 5) * 0x9E3779B9u) >> (32 - bucket_bits);
-}
+// How a table's rows are spread over buckets. A row's high bits are mixed with a hash of its low
+// ones, because real ids cluster. Within a bucket the low bits then tell rows apart, so only they
+// need sorting.
+class Bucketing {
+ public:
+  Bucketing() = default;
+  Bucketing(uint32_t rows, int bucket_bits)
+      : bucket_bits_(bucket_bits), low_bits_(bit_width(rows - 1)) {
+    low_bits_ = std::max(low_bits_ - bucket_bits, std::min(low_bits_, kNeighbourBits));
+  }
+
+  uint32_t buckets() const { return 1u << bucket_bits_; }
+  int low_bits() const { return low_bits_; }
+
+  // Needs two buckets or more.
+  TBEGEN_INLINE uint32_t operator()(uint32_t row) const {
+    const uint32_t high = row >> low_bits_, low = row - (high << low_bits_);
+    return high ^ (low >> kNeighbourBits) * 0x9E3779B9u >> (32 - bucket_bits_);
+  }
+
+ private:
+  // Neighbours stay together, so that two threads do not write one cache line of per-row state.
+  static constexpr int kNeighbourBits = 4;
+
+  int bucket_bits_ = 0;
+  int low_bits_ = 0;
+};
 
 // Copies `entries` to `out` bucket by bucket. `starts` gets each bucket's start, and the end.
-void partition(const Entry* entries, uint32_t count, int bucket_bits, Entry* out, uint32_t* starts);
+void partition(const Entry* entries, uint32_t count, Bucketing, Entry* out, uint32_t* starts);
 
 struct EntryRange {
   const Entry* begin;

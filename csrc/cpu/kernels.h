@@ -27,10 +27,18 @@ struct LookupArgs {
 constexpr int64_t kBadInput = -1;
 
 // One occurrence of a row. `source` numbers its gradient row or, with per-sample weights, its
-// WeightedSource.
-struct Entry {
-  uint32_t row;
-  uint32_t source;
+// WeightedSource. One word: given two fields, GCC stores halves and reloads the whole, which
+// stalls.
+class Entry {
+ public:
+  Entry() = default;
+  TBEGEN_INLINE Entry(uint32_t row, uint32_t source) : bits_(uint64_t(source) << 32 | row) {}
+
+  TBEGEN_INLINE uint32_t row() const { return uint32_t(bits_); }
+  TBEGEN_INLINE uint32_t source() const { return bits_ >> 32; }
+
+ private:
+  uint64_t bits_;
 };
 
 struct WeightedSource {

@@ -36,7 +36,7 @@ int64_t run(const Context& context, const Batch& batch, Kernel kernel, float* re
   const bool pooled = context.library.pooling != Pooling::kNone;
   std::atomic<int64_t> skipped{0};
   std::atomic<bool> failed{false};
-  each_task(threads, spans.size(), [&](size_t task, int) {
+  each_task_in_stretches(threads, spans.size(), [&](size_t task, int) {
     const Span span = spans[task];
     const Segment& segment = batch.segments[segments[task]];
     const Table& table = context.tables[segment.table];

@@ -2,6 +2,8 @@
 // read.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
 
@@ -47,7 +49,7 @@ class RowReader {
  private:
   // A table this small stays in the cache by itself.
   static constexpr uint64_t kCachedBytes = 128 << 10;
-  static constexpr int kAhead = 128 / (kPrefetchedLines<Source::kBytes, uint8_t> + 1);
+  static constexpr int kAhead = std::max(2, 256 / (kLines<Source::kBytes, uint8_t> + 1));
 
   TBEGEN_INLINE void prefetch(int64_t i) const {
     if (source_.are_remapped() && i < prefetch_end_) {

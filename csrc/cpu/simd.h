@@ -187,11 +187,12 @@ TBEGEN_INLINE void each_vector(F&& f) {
   if constexpr (Dim % kLanes != 0) f(kFull, Int<Dim % kLanes>{});
 }
 
+template <int Count, class T>
+constexpr int kLines = ceil_div<int>(Count * sizeof(T), kCacheLine);
+
 // The processor's own prefetcher finds the rest of a longer row.
 template <int Count, class T>
-constexpr int kPrefetchedLines =
-    ceil_div<int>(Count * sizeof(T), kCacheLine) < 16 ? ceil_div<int>(Count * sizeof(T), kCacheLine)
-                                                      : 16;
+constexpr int kPrefetchedLines = kLines<Count, T> < 32 ? kLines<Count, T> : 32;
 
 // Takes an address as an integer, because an id that is not yet checked may give any.
 template <int Count, class T, bool ForWriting = false>

@@ -3,6 +3,8 @@
 // occurrences keep their order throughout, so no result depends on how the work was cut.
 #include "cpu/update.h"
 
+#include <tuple>
+
 #include "common/rounding.h"
 #include "cpu/collect.h"
 #include "cpu/grouping.h"
@@ -12,7 +14,8 @@ namespace tbegen::cpu {
 namespace {
 
 constexpr int64_t kLeastIdsPerThread = 1024;
-constexpr int64_t kMostIdsPerBucket = 128 << 10;  // sorted within the cache
+constexpr int64_t kMostUnsplitIds = 64 << 10;
+constexpr int64_t kIdsPerBucket = 32 << 10;
 constexpr int64_t kLeastIdsPerPiece = 8 << 10;
 constexpr int kTasksPerThread = 2;
 constexpr int64_t kCachedFloats = 64 << 10;
@@ -22,7 +25,8 @@ struct TableWork {
   std::vector<CollectArgs> uses;  // whole segments
   int64_t ids = 0;
   int64_t bags = 0;
-  int bucket_bits = 0;
+  Bucketing bucketing;
+  int64_t longest_bucket = 0;  // its cost
   size_t first_piece = 0, end_piece = 0;
   const float* grad = nullptr;
   int64_t grad_stride = 0;
@@ -32,7 +36,7 @@ struct TableWork {
 // A task of the first phase.
 struct Piece {
   CollectArgs args;
-  int bucket_bits;
+  Bucketing bucketing;
   int64_t first_entry;
   int64_t first_bucket_start;
 };
@@ -43,6 +47,18 @@ struct Bucket {
   size_t first_range, range_count;
   uint32_t count;
 };
+
+// In no unit. A large table misses the cache more.
+int64_t cost(uint32_t ids, const Table& table) {
+  return (int64_t(ids) + 2 * std::min(ids, table.rows / 4)) * (table.dim + 32);
+}
+
+// Splitting a table's ids takes a pass of its own, so it is done only for balance, or so that the
+// sort fits the cache.
+int bucket_bits(int64_t ids, int64_t share) {
+  if (ids * 3 / 4 < std::min(share, kMostUnsplitIds)) return 0;
+  return std::clamp(bit_width(ids / std::min(share, kIdsPerBucket)), 1, kMaxBucketBits);
+}
 
 class Update {
  public:
@@ -119,14 +135,14 @@ class Update {
   }
 
   void cut_into_pieces() {
-    const int64_t share = std::max(kLeastIdsPerThread, ids_ / (threads_ * kTasksPerThread));
-    const int64_t per_bucket =
-        threads_ == 1 ? kMostIdsPerBucket : std::min(share, kMostIdsPerBucket);
+    const int64_t share =
+        threads_ == 1 ? kMaxIds : std::max(kLeastIdsPerThread, ids_ / (threads_ * kTasksPerThread));
     WeightedSource* weighted = weighted_ ? workspace_.weighted.reserve(ids_) : nullptr;
     int64_t entries = 0, bucket_starts = 0;
     std::vector<Span> spans;
-    for (TableWork& table : tables_) {
-      table.bucket_bits = std::min(kMaxBucketBits, bit_width(table.ids * 3 / 4 / per_bucket));
+    for (size_t t = 0; t < tables_.size(); ++t) {
+      TableWork& table = tables_[t];
+      table.bucketing = {context_.tables[t].rows, bucket_bits(table.ids, share)};
       table.weighted = weighted;
       table.first_piece = pieces_.size();
       // Every bucket has a range in every piece, so the number of pieces is bounded too.
@@ -142,9 +158,9 @@ class Update {
               pooled_ ? span.bag_begin - use.span.bag_begin : span.id_begin - use.span.id_begin;
           args.weighted = weighted;
           args.first_weighted = uint32_t(entries);
-          pieces_.push_back({args, table.bucket_bits, entries, bucket_starts});
+          pieces_.push_back({args, table.bucketing, entries, bucket_starts});
           entries += span.id_end - span.id_begin;
-          bucket_starts += (1 << table.bucket_bits) + 1;
+          bucket_starts += table.bucketing.buckets() + 1;
         }
       }
       table.end_piece = pieces_.size();
@@ -164,13 +180,14 @@ class Update {
               [&](size_t task, int thread) {
                 const Piece& piece = pieces_[task];
                 Entry* const out = entries_ + piece.first_entry;
-                Entry* const listed = piece.bucket_bits ? staging + thread * largest : out;
+                const bool split = piece.bucketing.buckets() > 1;
+                Entry* const listed = split ? staging + thread * largest : out;
                 uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
                 const int64_t count = collect(context_, piece.args, listed);
                 if (count == kBadInput) {
                   faulty = piece.args.batch;
-                } else if (piece.bucket_bits) {
-                  partition(listed, uint32_t(count), piece.bucket_bits, out, starts);
+                } else if (split) {
+                  partition(listed, uint32_t(count), piece.bucketing, out, starts);
                 } else {
                   starts[0] = 0;
                   starts[1] = uint32_t(count);
@@ -181,8 +198,8 @@ class Update {
 
   void list_buckets() {
     for (size_t t = 0; t < tables_.size(); ++t) {
-      const TableWork& table = tables_[t];
-      for (int b = 0; b < 1 << table.bucket_bits; ++b) {
+      TableWork& table = tables_[t];
+      for (uint32_t b = 0; b < table.bucketing.buckets(); ++b) {
         Bucket bucket{int(t), ranges_.size(), table.end_piece - table.first_piece, 0};
         for (size_t p = table.first_piece; p < table.end_piece; ++p) {
           const Entry* const entries = entries_ + pieces_[p].first_entry;
@@ -191,18 +208,17 @@ class Update {
           bucket.count += starts[b + 1] - starts[b];
         }
         if (bucket.count) buckets_.push_back(bucket);
+        table.longest_bucket =
+            std::max(table.longest_bucket, cost(bucket.count, context_.tables[t]));
       }
     }
-    // The longest first, so that threads finish together. Large tables miss the cache more.
-    const auto work = [&](const Bucket& bucket) {
-      const Table& table = context_.tables[bucket.table];
-      return (int64_t(bucket.count) + 2 * std::min(bucket.count, table.rows / 4)) *
-             (table.dim + 32);
+    // The longest first, so that threads finish together. A table's buckets stay side by side, as
+    // they read the same gradient. Among equals the last table leads: the lookup read it last.
+    const auto rank = [&](const Bucket& bucket) {
+      return std::tuple(tables_[bucket.table].longest_bucket, bucket.table, bucket.count);
     };
-    // Among equals the last table goes first: the lookup left its rows in the cache.
-    std::sort(buckets_.begin(), buckets_.end(), [&](const Bucket& a, const Bucket& b) {
-      return std::pair(work(a), a.table) > std::pair(work(b), b.table);
-    });
+    std::sort(buckets_.begin(), buckets_.end(),
+              [&](const Bucket& a, const Bucket& b) { return rank(a) > rank(b); });
   }
 
   void update_buckets() {
@@ -229,7 +245,7 @@ class Update {
       Entry* const entries = thread_entries + 2 * room * thread;
       const SortSpace space{{entries, entries + room}, thread_runs + room * thread};
       const Runs runs = sort_into_runs(&ranges_[bucket.first_range], bucket.range_count,
-                                       bucket.count, bit_width(table.rows - 1), space);
+                                       bucket.count, work.bucketing.low_bits(), space);
       context_.kernels.widths[table.width].update({&table, runs.entries, space.run_starts,
                                                    runs.count, work.grad, work.grad_stride,
                                                    work.weighted, scalars, step_key});

@@ -1,11 +1,19 @@
 // The CPU update: sums each row's gradient and runs the optimizer on it, in one pass.
 #pragma once
 
+#include <algorithm>
+
 #include "common/state.h"
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
 
 namespace tbegen::cpu {
+
+// How far to prefetch: enough lines to cover the memory's latency, and few enough to stay in the
+// first cache.
+constexpr int rows_ahead(int lines_per_row) {
+  return std::clamp(128 / lines_per_row, 2, kLookahead);
+}
 
 // One row, as the generated optimizer sees it.
 template <class Config, int Dim>
@@ -20,6 +28,16 @@ class Row {
       : table_(table),
         row_(row),
         noise_key_(rounding::row_key(step_key, table.name_hash, table.ids[row])) {}
+
+  template <int Slot = 0>
+  static constexpr int lines() {
+    if constexpr (Slot == States::kCount) {
+      return kLines<Dim, Weight>;
+    } else {
+      using T = typename SlotOf<Slot, States>::Type;
+      return kLines<kSize<Slot>, T> + lines<Slot + 1>();
+    }
+  }
 
   static TBEGEN_INLINE void prefetch(const Table& table, uint64_t row) {
     prefetch_row<Dim, Weight, true>(static_cast<Weight*>(table.weight), row * Dim);
@@ -121,8 +139,7 @@ class Row {
 // Adds up the gradients of a range of entries, in order.
 template <int Dim>
 struct GradientSum {
-  static constexpr int kAhead = 32 / kPrefetchedLines<Dim, float>;
-  static_assert(kAhead <= kLookahead);
+  static constexpr int kAhead = rows_ahead(kLines<Dim, float>);
 
   const Entry* entries;
   const float* grad;
@@ -135,14 +152,19 @@ struct GradientSum {
     add<false>(begin, end, total);
   }
 
+  TBEGEN_INLINE WeightedSource source(uint32_t i, bool is_weighted) const {
+    return is_weighted ? weighted[entries[i].source()] : WeightedSource{entries[i].source(), 1.f};
+  }
+
+  TBEGEN_INLINE void prefetch(uint32_t i, bool is_weighted) const {
+    prefetch_row<Dim>(grad, source(i, is_weighted).source * stride);
+  }
+
   template <bool Weighted>
   TBEGEN_INLINE void add(uint32_t i, uint32_t end, Floats* total) const {
-    const auto source = [&](uint32_t at) TBEGEN_LAMBDA {
-      return Weighted ? weighted[entries[at].source] : WeightedSource{entries[at].source, 1.f};
-    };
     do {
-      prefetch_row<Dim>(grad, source(i + kAhead).source * stride);
-      const WeightedSource from = source(i);
+      prefetch(i + kAhead, Weighted);
+      const WeightedSource from = source(i, Weighted);
       const float* row = grad + from.source * stride;
       each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
         const Floats x = load<lanes>(row + v * kLanes);
@@ -170,8 +192,7 @@ template <class Config, int Dim>
 void update(const UpdateArgs& args) {
   using Optimizer = typename Config::Optimizer;
   using ThisRow = Row<Config, Dim>;
-  constexpr int kAhead = 32 / kPrefetchedLines<Dim, typename Config::Weight>;
-  static_assert(kAhead <= kLookahead);
+  constexpr int kAhead = rows_ahead(ThisRow::lines());
 
   // Copies, so that the stores below cannot be taken to change them.
   const Table table = *args.table;
@@ -180,11 +201,12 @@ void update(const UpdateArgs& args) {
   const uint32_t* const starts = args.run_starts;
   const uint64_t step_key = args.step_key;
 
-  for (int run = 0; run < kAhead; ++run) ThisRow::prefetch(table, sum.entries[starts[run]].row);
+  for (int i = 0; i < sum.kAhead; ++i) sum.prefetch(i, sum.weighted);
+  for (int run = 0; run < kAhead; ++run) ThisRow::prefetch(table, sum.entries[starts[run]].row());
   for (int64_t run = 0, runs = args.runs; run < runs; ++run) {
-    ThisRow::prefetch(table, sum.entries[starts[run + kAhead]].row);
+    ThisRow::prefetch(table, sum.entries[starts[run + kAhead]].row());
     const uint32_t begin = starts[run], end = starts[run + 1];
-    ThisRow row(table, sum.entries[begin].row, step_key);
+    ThisRow row(table, sum.entries[begin].row(), step_key);
     if (__builtin_expect(end - begin <= kSlice, 1)) {
       sum(begin, end, row.grad);
     } else {
