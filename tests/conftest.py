@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "nvcc: needs NVIDIA's compiler, but no GPU")
+    config.addinivalue_line("markers", "programs(*names): needs these programs on the PATH")
     config.addinivalue_line("markers", "backends(*names): runs on these back ends only")
     # Workers inherit the variable. Set it yourself to keep kernels from one run to the next.
     if "TBEGEN_CACHE_DIR" not in os.environ:
@@ -80,7 +81,10 @@ def backend(request):
 
 
 def pytest_runtest_setup(item):
+    stop = pytest.fail if os.environ.get("TBEGEN_TEST_NO_SKIP") else pytest.skip
     if item.get_closest_marker("nvcc") and find_nvcc() is None:
-        stop = pytest.fail if os.environ.get("TBEGEN_TEST_NO_SKIP") else pytest.skip
         stop("needs nvcc, which is not in CUDA_HOME, on the PATH or in NVIDIA's pip wheels")
+    for marker in item.iter_markers("programs"):
+        if missing := [name for name in marker.args if shutil.which(name) is None]:
+            stop(f"needs {' and '.join(missing)} on the PATH")
     torch.manual_seed(0)

@@ -20,9 +20,9 @@ class Buffer {
       capacity_ = (bytes + bytes / 8 + 64) & -64;  // with room to spare, because batches vary
       if (capacity_ >= kHugePage / 2) {
         const auto pages = std::make_shared<Pages>(capacity_);
-        data_ = {pages, pages->data()};
+        data_ = std::shared_ptr<void>(pages, pages->data());
       } else if (void* const block = std::aligned_alloc(64, capacity_)) {
-        data_ = {block, std::free};
+        data_.reset(block, std::free);
       } else {
         throw std::bad_alloc();
       }

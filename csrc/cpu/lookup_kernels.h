@@ -20,9 +20,9 @@ class RowReader {
         indices_(args.indices),
         rows_(args.table->rows),
         padding_(args.table->padding),
-        prefetch_end_(rows_ * Source::kBytes > kCachedBytes ? args.span.id_end - kAhead : 0) {
-    const int64_t first = args.span.id_begin;
-    for (int64_t i = first; i < first + kAhead && i < prefetch_end_; ++i) prefetch(i);
+        prefetch_end_(is_cached() ? 0 : args.span.id_end - kAhead) {
+    const int64_t first = args.span.id_begin, end = std::min(first + kAhead, args.span.id_end);
+    for (int64_t i = first; i < end && !is_cached(); ++i) prefetch(i);
   }
 
   // Calls f(position, row) for each id that counts, and returns their number.
@@ -50,6 +50,8 @@ class RowReader {
   // A table this small stays in the cache by itself.
   static constexpr uint64_t kCachedBytes = 128 << 10;
   static constexpr int kAhead = std::max(2, 256 / (kLines<Source::kBytes, uint8_t> + 1));
+
+  TBEGEN_INLINE bool is_cached() const { return rows_ * Source::kBytes <= kCachedBytes; }
 
   TBEGEN_INLINE void prefetch(int64_t i) const {
     if (source_.are_remapped() && i < prefetch_end_) {

@@ -1,4 +1,4 @@
-"""The CPU kernels' code for processors other than this one."""
+"""float16 on a processor that has no instructions for it."""
 
 import os
 import platform
@@ -6,11 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
-
-import tbegen
-from tbegen import resources
-from tbegen.compiler import plan, render
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
 
@@ -39,15 +34,3 @@ def test_a_baseline_processor_converts_float16_as_torch_does():
         [sys.executable, "-c", CONVERSIONS], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-
-
-def test_the_kernels_compile_for_avx512_without_warnings(tmp_path):
-    signature = tbegen.Signature(
-        tbegen.optim.PartialRowwiseAdam(), dims=[3, 32], dtype=torch.float16
-    )
-    for name, text in render(plan(signature)).items():
-        (tmp_path / name).write_text(text)
-    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-march=skylake-avx512"]
-    command = [os.environ.get("CXX", "c++"), *flags, f"-I{resources.ROOT / 'csrc'}"]
-    subprocess.run([*command, "-S", "cpu_kernels.cpp"], cwd=tmp_path, check=True)
-    assert "zmm" in (tmp_path / "cpu_kernels.s").read_text()

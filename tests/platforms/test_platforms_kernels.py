@@ -1,0 +1,153 @@
+"""Each compiler and instruction set builds the kernels without a warning, and they are right."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+
+import tbegen
+from tbegen import compiler, resources
+from tbegen.reference.rounding import _fnv1a as name_hash
+from tbegen.spec.optimizer import hyperparameters
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles from x86-64")
+
+CSRC = resources.ROOT / "csrc"
+FLAGS = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-pthread", f"-I{CSRC}"]
+FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+QEMU_ARM = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
+
+
+@attrs.frozen
+class Platform:
+    compiler: tuple[str, ...]
+    emulator: tuple[str, ...] = ()
+    needs_avx512: bool = False
+
+
+def on(name, *arguments, **keywords):
+    described = Platform(*arguments, **keywords)
+    programs = pytest.mark.programs(described.compiler[0], *described.emulator[:1])
+    return pytest.param(described, id=name, marks=programs)
+
+
+PLATFORMS = [
+    on("gcc-avx2", ("g++", "-march=x86-64-v3")),
+    on("gcc-avx512", ("g++", "-march=x86-64-v4"), needs_avx512=True),
+    on("gcc-neon", ("aarch64-linux-gnu-g++",), QEMU_ARM),
+    on("clang-avx2", ("clang++", "-march=x86-64-v3")),
+    on("clang-avx512", ("clang++", "-march=x86-64-v4"), needs_avx512=True),
+    on("clang-neon", ("clang++", "--target=aarch64-linux-gnu"), QEMU_ARM),
+]
+
+
+@attrs.frozen
+class Assorted(tbegen.Optimizer):
+    """Every kind of reduction and state, and the functions that have a vector instruction."""
+
+    lr: float = 0.25
+    velocity = tbegen.PerElement(dtype=torch.bfloat16)
+    spread = tbegen.PerRow(init=1.0)
+
+    def update(self, row):
+        grad = row.grad
+        row.spread += grad.amax(dim=-1, keepdim=True) - grad.amin(dim=-1, keepdim=True)
+        row.velocity += torch.where(grad > 0, grad.abs().sqrt(), grad.floor())
+        scale = row.spread + grad.norm(dim=-1, keepdim=True)
+        row.weight -= self.lr * (grad / scale + torch.tanh(grad))
+
+
+@pytest.fixture(scope="module", params=PLATFORMS)
+def run(request, tmp_path_factory):
+    """Builds a module's signature and runs it on the arrays. None if this processor cannot."""
+    target, common = request.param, tmp_path_factory.mktemp("platform")
+    sources = [path for part in ("cpu", "common") for path in (CSRC / part).glob("*.cpp")]
+    sources.append(Path(__file__).with_name("kernel_driver.cpp"))
+    subprocess.run([*target.compiler, *FLAGS, "-c", *sources], cwd=common, check=True)
+
+    def build_and_run(signature, arrays, arguments):
+        folder = tmp_path_factory.mktemp("kernels")
+        for name, text in compiler.render(compiler.plan(signature)).items():
+            (folder / name).write_text(text)
+        inputs = ["cpu_kernels.cpp", "library.cpp", *common.glob("*.o")]
+        subprocess.run([*target.compiler, *FLAGS, *inputs, "-o", "driver"], cwd=folder, check=True)
+        if target.needs_avx512 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+            return None
+        for name, array in arrays.items():
+            (folder / name).write_bytes(array.detach().view(torch.uint8).numpy().tobytes())
+        subprocess.run([*target.emulator, "./driver", *map(str, arguments)], cwd=folder, check=True)
+        return {
+            name: torch.from_file(os.fspath(folder / name), size=a.numel(), dtype=a.dtype).view_as(
+                a
+            )
+            for name, a in arrays.items()
+        }
+
+    return build_and_run
+
+
+def draw_batch(tables, batch_size=1200):
+    """Large enough for several threads. Eighths add up exactly, in any order."""
+    lengths = torch.randint(7, (len(tables), batch_size))
+    ids = [torch.randint(t.rows, (int(n),)) for t, n in zip(tables, lengths.sum(1), strict=True)]
+    indices = torch.cat(ids)
+    offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
+    return {"indices": indices, "offsets": offsets, "sample_weights": eighths(indices.shape)}
+
+
+def eighths(shape):
+    return torch.randint(-8, 9, shape) / 8
+
+
+def stored_arrays(module):
+    arrays = {f"weight{t}": weight for t, weight in enumerate(module.weights())}
+    for t, states in enumerate(module.optimizer_states()):
+        arrays |= {f"{name}{t}": state for name, state in states.items()}
+    return {name: array.clone() for name, array in arrays.items()}
+
+
+def assert_agrees(found, expected):
+    for name, wanted in expected.items() if found else ():
+        unit = max(torch.finfo(wanted.dtype).eps, 1e-5)
+        torch.testing.assert_close(found[name], wanted, rtol=unit, atol=1e-5, msg=name)
+        if wanted.dtype.itemsize == 2:  # only a value beside a rounding boundary may differ
+            assert (found[name] != wanted).float().mean() < 0.01, name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "output_dtype"), [(torch.float32, torch.float32), (torch.float16, torch.bfloat16)]
+)
+def test_a_training_step(run, dtype, output_dtype):
+    tables = [tbegen.Table(5, 3, "hot"), tbegen.Table(5000, 37, "cold")]
+    module = tbegen.TableBatchedEmbedding(
+        tables, Assorted(), dtype=dtype, output_dtype=output_dtype, backend="reference"
+    )
+    batch = draw_batch(tables)
+    arrays = batch | stored_arrays(module)
+    sample_weights = batch["sample_weights"].clone().requires_grad_()
+    output = module(batch["indices"], batch["offsets"], sample_weights)
+    arrays["grad"] = eighths(output.shape).to(output_dtype)
+    output.backward(arrays["grad"])
+    results = {"output": output.detach(), "sample_weights_grad": sample_weights.grad}
+
+    arrays |= {name: torch.full_like(result, torch.nan) for name, result in results.items()}
+    values = list(hyperparameters(Assorted()).values())
+    arrays["hyperparameters"] = torch.tensor(values, dtype=torch.float64)
+    arguments = [int(module.state_dict()["seed"]), *(name_hash(table.name) for table in tables)]
+    assert_agrees(run(module.signature, arrays, arguments), results | stored_arrays(module))
+
+
+def test_quantised_lookups(run):
+    formats = ["fp16", "fp8", "int2", "int4", "int8"]
+    tables = [tbegen.Table(3000, 37) for _ in formats]
+    module = tbegen.TableBatchedEmbedding(tables, None, backend="reference").quantize(formats)
+    batch = draw_batch(tables)
+    output = module(*batch.values())
+
+    arrays = batch | {f"weight{t}": rows for t, rows in enumerate(module.rows())}
+    arrays["output"] = torch.full_like(output, torch.nan)
+    assert_agrees(run(module.signature, arrays, [0] * (1 + len(tables))), {"output": output})
