@@ -1,5 +1,7 @@
 """Optimizers that keep bias-corrected averages of the gradient and of its square."""
 
+from typing import ClassVar
+
 import attrs
 import torch
 
@@ -12,21 +14,28 @@ def _bias(beta: float, count: torch.Tensor) -> torch.Tensor:
     return -torch.expm1(count * torch.log(beta))  # type: ignore[arg-type]
 
 
-def _trust_ratio(weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+def _trust_ratio(weight: torch.Tensor, direction: torch.Tensor, otherwise: float) -> torch.Tensor:
     weight_norm = weight.norm(dim=-1, keepdim=True)
     direction_norm = direction.norm(dim=-1, keepdim=True)
-    return torch.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1.0)
+    is_defined = (weight_norm > 0) & (direction_norm > 0)
+    return torch.where(is_defined, weight_norm / direction_norm, otherwise)
 
 
 @attrs.frozen
-class Adam(Optimizer):
-    """`torch.optim.Adam`. With `rowwise_bias_correction`, each row counts its own steps."""
+class _Moments(Optimizer):
+    """The fields that all of these begin with."""
 
     lr: float = attrs.field(default=1e-3, validator=non_negative)
     beta1: float = attrs.field(default=0.9, validator=below_one)
     beta2: float = attrs.field(default=0.999, validator=below_one)
     eps: float = attrs.field(default=1e-8, validator=non_negative)
     weight_decay: float = attrs.field(default=0.0, validator=non_negative)
+
+
+@attrs.frozen
+class Adam(_Moments):
+    """`torch.optim.Adam`. With `rowwise_bias_correction`, each row counts its own steps."""
+
     amsgrad: bool = attrs.field(default=False, kw_only=True)
     decoupled_weight_decay: bool = attrs.field(default=False, kw_only=True)
     rowwise_bias_correction: bool = attrs.field(default=False, kw_only=True)
@@ -63,14 +72,9 @@ class AdamW(Adam):
 
 
 @attrs.frozen
-class PartialRowwiseAdam(Optimizer):
+class PartialRowwiseAdam(_Moments):
     """AdamW with one second moment a row, as FBGEMM defines it."""
 
-    lr: float = attrs.field(default=1e-3, validator=non_negative)
-    beta1: float = attrs.field(default=0.9, validator=below_one)
-    beta2: float = attrs.field(default=0.999, validator=below_one)
-    eps: float = attrs.field(default=1e-8, validator=non_negative)
-    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
     exp_avg = PerElement()
     exp_avg_sq = PerRow()
 
@@ -87,14 +91,10 @@ class PartialRowwiseAdam(Optimizer):
 
 
 @attrs.frozen
-class LAMB(Optimizer):
+class LAMB(_Moments):
     """Layer-wise adaptive moments (You et al., 2020), with a row as a layer."""
 
-    lr: float = attrs.field(default=1e-3, validator=non_negative)
-    beta1: float = attrs.field(default=0.9, validator=below_one)
-    beta2: float = attrs.field(default=0.999, validator=below_one)
-    eps: float = attrs.field(default=1e-8, validator=non_negative)
-    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
+    _TRUST_AT_ZERO: ClassVar[float] = 1.0
     exp_avg = PerElement()
     exp_avg_sq = PerElement()
 
@@ -104,13 +104,15 @@ class LAMB(Optimizer):
         denominator = row.exp_avg_sq.sqrt() * _bias(self.beta2, row.step).rsqrt() + self.eps
         average = 1 / _bias(self.beta1, row.step) * row.exp_avg
         direction = average / denominator + self.weight_decay * row.weight
-        row.weight -= self.lr * _trust_ratio(row.weight, direction) * direction
+        row.weight -= self.lr * _trust_ratio(row.weight, direction, self._TRUST_AT_ZERO) * direction
 
 
 @attrs.frozen
 class PartialRowwiseLAMB(PartialRowwiseAdam):
     """LAMB with one second moment a row, as FBGEMM defines it."""
 
+    _TRUST_AT_ZERO: ClassVar[float] = 1.0
+
     def update(self, row: Row) -> None:
         direction = self._direction(row)
-        row.weight -= self.lr * _trust_ratio(row.weight, direction) * direction
+        row.weight -= self.lr * _trust_ratio(row.weight, direction, self._TRUST_AT_ZERO) * direction

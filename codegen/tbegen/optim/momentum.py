@@ -1,5 +1,7 @@
 """Optimizers that keep at most a running average of the gradient."""
 
+from typing import ClassVar
+
 import attrs
 import torch
 
@@ -54,12 +56,14 @@ class LARS(Optimizer):
     eta: float = attrs.field(default=1e-3, validator=non_negative)
     weight_decay: float = attrs.field(default=0.0, validator=non_negative)
     has_momentum: bool = attrs.field(init=False, repr=False, default=nonzero("momentum"))
+    _TRUST_AT_ZERO: ClassVar[float] = 1.0
     momentum_buffer = PerElement()
 
     def update(self, row: Row) -> None:
         weight_norm = row.weight.norm(dim=-1, keepdim=True)
         bound = row.grad.norm(dim=-1, keepdim=True) + self.weight_decay * weight_norm
-        trust = torch.where((weight_norm > 0) & (bound > 0), self.eta * weight_norm / bound, 1.0)
+        is_defined = (weight_norm > 0) & (bound > 0)
+        trust = torch.where(is_defined, self.eta * weight_norm / bound, self._TRUST_AT_ZERO)
         change = self.lr * trust * (row.grad + self.weight_decay * row.weight)
         if self.has_momentum:
             change = self.momentum * row.momentum_buffer + change

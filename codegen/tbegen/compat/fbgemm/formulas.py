@@ -2,14 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
 
 from tbegen import optim
 from tbegen.compat.fbgemm.enums import CounterWeightDecayMode, LearningRateMode
-from tbegen.optim.fields import below_one, fraction, non_negative
+from tbegen.optim.fields import fraction, non_negative
 from tbegen.spec import Optimizer, PerElement, PerRow, Row
 
 
@@ -20,11 +20,6 @@ def _norm(values: torch.Tensor) -> torch.Tensor:
 
 def _mean_square(values: torch.Tensor) -> torch.Tensor:
     return (values * values).mean(dim=-1, keepdim=True)
-
-
-def _ratio(numerator: torch.Tensor, denominator: torch.Tensor) -> torch.Tensor:
-    """Zero where FBGEMM divides by zero, and fills the row with NaN."""
-    return torch.where(denominator > 0, numerator / denominator, 0.0)
 
 
 def _steps_away(row: Row) -> torch.Tensor:
@@ -186,55 +181,23 @@ class RowwiseRMSpropAR(Optimizer):
 
 
 @attrs.frozen
-class PureLAMB(Optimizer):
-    """LAMB whose trust ratio has no fallback to 1, so that a row of zeros never moves."""
+class PureLAMB(optim.LAMB):
+    """A row of zeros never moves, as in FBGEMM. Nor does one for which FBGEMM divides by zero."""
 
-    lr: float = attrs.field(default=1e-2, validator=non_negative)
-    beta1: float = attrs.field(default=0.9, validator=below_one)
-    beta2: float = attrs.field(default=0.999, validator=below_one)
-    eps: float = attrs.field(default=1e-8, validator=non_negative)
-    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
-    exp_avg = PerElement()
-    exp_avg_sq = PerElement()
-
-    def update(self, row: Row) -> None:
-        row.exp_avg = self.beta1 * row.exp_avg + (1 - self.beta1) * row.grad
-        row.exp_avg_sq = self.beta2 * row.exp_avg_sq + (1 - self.beta2) * self._square(row.grad)
-        denominator = row.exp_avg_sq.sqrt() * (1 - self.beta2**row.step).rsqrt() + self.eps
-        average = 1 / (1 - self.beta1**row.step) * row.exp_avg
-        direction = average / denominator + self.weight_decay * row.weight
-        row.weight -= self.lr * _ratio(_norm(row.weight), _norm(direction)) * direction
-
-    def _square(self, grad: torch.Tensor) -> torch.Tensor:
-        return grad * grad
+    _TRUST_AT_ZERO: ClassVar[float] = 0.0
 
 
 @attrs.frozen
-class PurePartialRowwiseLAMB(PureLAMB):
-    """The same with one second moment a row."""
-
-    exp_avg_sq = PerRow()  # type: ignore[assignment]
-
-    def _square(self, grad: torch.Tensor) -> torch.Tensor:
-        return _mean_square(grad)
+class PurePartialRowwiseLAMB(optim.PartialRowwiseLAMB):
+    _TRUST_AT_ZERO: ClassVar[float] = 0.0
 
 
 @attrs.frozen
-class PureLARS(Optimizer):
-    """LARS whose trust ratio has no fallback to 1."""
+class PureLARS(optim.LARS):
+    """Likewise, and it keeps its buffer at `momentum=0`, since FBGEMM's checkpoints hold one."""
 
-    lr: float = attrs.field(default=1e-2, validator=non_negative)
-    momentum: float = attrs.field(default=0.9, validator=non_negative)
-    eta: float = attrs.field(default=1e-3, validator=non_negative)
-    weight_decay: float = attrs.field(default=0.0, validator=non_negative)
-    momentum_buffer = PerElement()
-
-    def update(self, row: Row) -> None:
-        size = _norm(row.weight)
-        rate = self.lr * self.eta * _ratio(size, _norm(row.grad) + self.weight_decay * size)
-        change = rate * (row.grad + self.weight_decay * row.weight)
-        row.momentum_buffer = self.momentum * row.momentum_buffer + change
-        row.weight -= row.momentum_buffer
+    has_momentum: bool = attrs.field(default=True, init=False, repr=False)
+    _TRUST_AT_ZERO: ClassVar[float] = 0.0
 
 
 @functools.cache
