@@ -1,34 +1,34 @@
 """FBGEMM's table-batched embedding classes on tbegen's kernels. See docs/fbgemm.md."""
 
+from tbegen.compat.fbgemm.definitions import (
+    CounterBasedRegularizationDefinition,
+    CowClipDefinition,
+    EmainplaceModeDefinition,
+    EnsembleModeDefinition,
+    GlobalWeightDecayDefinition,
+    MultiPassPrefetchConfig,
+    RecordCacheMetrics,
+    TailIdThreshold,
+    UserEnabledConfigDefinition,
+)
 from tbegen.compat.fbgemm.dense import DenseTableBatchedEmbeddingBagsCodegen
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
     ComputeDevice,
-    CounterBasedRegularizationDefinition,
     CounterWeightDecayMode,
-    CowClipDefinition,
-    DoesNotHavePrefix,
-    EmainplaceModeDefinition,
     EmbeddingLocation,
     EmbOptimType,
-    EnsembleModeDefinition,
-    FP8QuantizationConfig,
-    GlobalWeightDecayDefinition,
     GradSumDecay,
     LearningRateMode,
-    MultiPassPrefetchConfig,
     OptimType,
     PoolingMode,
-    QuantizationConfig,
-    RecordCacheMetrics,
-    SparseType,
     StepMode,
-    TailIdThreshold,
-    UserEnabledConfigDefinition,
     WeightDecayMode,
 )
+from tbegen.compat.fbgemm.flat import DoesNotHavePrefix
 from tbegen.compat.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from tbegen.compat.fbgemm.sparse_type import FP8QuantizationConfig, QuantizationConfig, SparseType
 from tbegen.compat.fbgemm.training import SplitTableBatchedEmbeddingBagsCodegen
 
 __all__ = [

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm.enums import PoolingMode, SparseType, member_of
+from tbegen.compat.fbgemm.enums import PoolingMode, member_of
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
 from tbegen.compat.fbgemm.recipe import float_dtype
+from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import arguments
 from tbegen.spec import Table

@@ -10,9 +10,10 @@ from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import layout, placement, routing
 from tbegen.compat.fbgemm.base import SplitTables
-from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode, SparseType
+from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
 from tbegen.compat.fbgemm.guard import Guard, Request
+from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import memory
 

@@ -1,6 +1,6 @@
-"""The fused class's tensors: kept under FBGEMM's names, and moved, saved and loaded as its are."""
+"""The fused class's tensors: kept under FBGEMM's names, moved as its are, and lent to a lookup."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -9,16 +9,11 @@ from torch import Tensor
 
 from tbegen.compat.fbgemm import bounds, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
-from tbegen.compat.fbgemm.enums import (
-    BoundsCheckMode,
-    DoesNotHavePrefix,
-    EmbeddingLocation,
-    OptimType,
-)
+from tbegen.compat.fbgemm.enums import BoundsCheckMode, EmbeddingLocation, OptimType
 from tbegen.compat.fbgemm.guard import Guard
 from tbegen.compat.fbgemm.layout import PLACES, Layout
 from tbegen.errors import SpecError
-from tbegen.nn import TableBatchedEmbedding, checkpoint, memory
+from tbegen.nn import TableBatchedEmbedding, memory
 from tbegen.spec import Optimizer, PerElement
 from tbegen.spec.optimizer import declaration
 from tbegen.spec.state import State
@@ -27,11 +22,10 @@ _Self = TypeVar("_Self", bound="FlatTables")
 
 _COUNTERS = ("prev_iter", "row_counter")
 _SHADOW = "sparse_ema"
-# Saved for FBGEMM to load, and not needed back.
-_UNUSED = ("bounds_check_warning", "table_wise_cache_miss", "lxu_cache_weights")
-_OPTIONAL = ("iter", "seed")
-# What else FBGEMM saves for a GPU cache.
-_CACHE_PREFIXES = ("lxu_", "cache_", "total_cache_", "uvm_cache_", "local_uvm_cache_")
+
+
+class DoesNotHavePrefix(Exception):
+    """`get_states` was asked for a state that the optimizer does not keep."""
 
 
 class _Borrower(TableBatchedEmbedding):
@@ -231,7 +225,7 @@ class FlatTables(SplitTables):
                 seed=self.seed.view(()),
                 skipped=skipped,
             )
-            names = [*(f"{name}_{self._place}" for name in self._stores), *_OPTIONAL]
+            names = [*(f"{name}_{self._place}" for name in self._stores), "iter", "seed"]
             self._addresses = {name: getattr(self, name).data_ptr() for name in names}
 
     def _format_of(self, attribute: str) -> tuple[int, torch.dtype]:
@@ -282,100 +276,6 @@ class FlatTables(SplitTables):
         """Wait for pending work, and raise its errors."""
         for core in self._core:
             core.flush()
-
-    def _saved_names(self) -> list[str]:
-        """FBGEMM's keys, and the step and the seed wherever results depend on them."""
-        narrow = any(store.state.dtype.itemsize == 2 for store in self._stores.values())
-        noisy = narrow and self.stochastic_rounding and bool(self._core)
-        counts = "prev_iter" in self._stores
-        timeless = self.optimizer in (
-            *(OptimType.NONE, OptimType.EXACT_SGD, OptimType.LARS_SGD),
-            *(OptimType.EXACT_ADAGRAD, OptimType.EXACT_ROWWISE_ADAGRAD),
-        )
-        wanted = {
-            "seed": noisy,
-            "iter": noisy or counts or not timeless,
-            "max_counter": counts and "row_counter" in self._stores,
-        }
-        return [name for name in self._published if wanted.get(name, True)]
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        self.flush()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._saved_names():
-            destination[prefix + name] = getattr(self, name).detach()
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Mapping[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        self.flush()
-        unclaimed: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unclaimed, error_msgs
-        )
-        saved = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        needed = [name for name in self._saved_names() if name not in _UNUSED + _OPTIONAL]
-        missing = [prefix + name for name in needed if name not in saved]
-        unexpected = [
-            key
-            for key in unclaimed
-            if (name := key.removeprefix(prefix)) not in self._published
-            and not name.startswith(_CACHE_PREFIXES)
-        ]
-        missing_keys += missing
-        unexpected_keys += unexpected
-        if (missing or unexpected) and checkpoint.caller_is_strict():
-            return
-        try:
-            tables = self._tables_in(saved)
-        except ValueError as error:
-            error_msgs.append(f"{prefix}{error}; build the module as the saved one was built")
-            return
-        if self.current_device.type == "meta":
-            if not local_metadata.get("assign_to_params_buffers", False):
-                error_msgs.append(f"{prefix}weights is on the meta device; pass assign=True")
-                return
-            self._move(self.placeholder_autograd_tensor.device)
-        self._restore(tables, saved)
-
-    def _tables_in(self, saved: Mapping[str, Any]) -> dict[str, Sequence[Tensor]]:
-        """The checkpoint's tables for each flat tensor that it holds in full."""
-        for name, value in saved.items():
-            if name in self._published and not isinstance(value, Tensor):
-                raise ValueError(f"{name} is a {type(value).__name__}, not a tensor")
-        for name, own in layout.descriptions(self._tables, self.feature_table_map).items():
-            if name in saved and saved[name].tolist() != own.tolist():
-                raise ValueError(
-                    f"{name} is {saved[name].tolist()!r:.200} in the checkpoint and "
-                    f"{own.tolist()!r:.200} in the module"
-                )
-        for name in (*_OPTIONAL, "max_counter"):
-            if name in saved and saved[name].numel() != 1:
-                raise ValueError(f"{name} has shape {list(saved[name].shape)}, not [1]")
-        return {
-            name: layout.saved_tables(saved, name, laid, self.feature_table_map)
-            for name, laid in (self._layouts.items() if self._core else ())
-            if all(f"{name}_{part}" in saved for part in (*PLACES, "offsets", "placements"))
-        }
-
-    def _restore(self, tables: Mapping[str, Sequence[Tensor]], saved: Mapping[str, Tensor]) -> None:
-        for name, values in tables.items():
-            for view, value in zip(self._views(name), values, strict=True):
-                view.copy_(value.detach())
-        for name in (*_OPTIONAL, "max_counter"):
-            if name in saved:
-                getattr(self, name).copy_(saved[name].reshape(1))
-        if "iter" not in saved and "prev_iter" in tables and self.total_hash_size:
-            self.iter.copy_(self._flat("prev_iter").max())  # FBGEMM's counter modes omit it
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the views, of which pickle would make tensors of their own."""

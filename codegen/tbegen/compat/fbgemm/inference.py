@@ -8,16 +8,17 @@ from torch import Tensor
 
 from tbegen.compat.fbgemm import bounds
 from tbegen.compat.fbgemm.cacheless import Cacheless
+from tbegen.compat.fbgemm.definitions import RecordCacheMetrics
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
     EmbeddingLocation,
     PoolingMode,
-    RecordCacheMetrics,
-    SparseType,
     member_of,
 )
-from tbegen.compat.fbgemm.inference_tables import Spec, Tables, checked_spec
+from tbegen.compat.fbgemm.inference_checkpoint import SavedInferenceTables
+from tbegen.compat.fbgemm.inference_tables import Spec, checked_spec
+from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import QuantizedEmbedding, memory, row_codec
 from tbegen.spec import Table
@@ -26,7 +27,7 @@ _FLOAT_OUTPUTS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)
 _RAW_OUTPUTS = (SparseType.INT8, SparseType.INT4)
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(Tables, Cacheless):
+class IntNBitTableBatchedEmbeddingBagsCodegen(SavedInferenceTables, Cacheless):
     """FBGEMM's inference module. Its differences are listed in docs/fbgemm.md."""
 
     _miss_counters = 4

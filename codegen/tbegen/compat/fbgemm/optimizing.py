@@ -10,13 +10,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import formulas, passes
-from tbegen.compat.fbgemm.enums import (
-    CounterWeightDecayMode,
-    GlobalWeightDecayDefinition,
-    OptimType,
-    WeightDecayMode,
-)
-from tbegen.compat.fbgemm.flat import FlatTables
+from tbegen.compat.fbgemm.definitions import GlobalWeightDecayDefinition
+from tbegen.compat.fbgemm.enums import CounterWeightDecayMode, OptimType, WeightDecayMode
+from tbegen.compat.fbgemm.flat_checkpoint import SavedFlatTables
 from tbegen.compat.fbgemm.recipe import OptimizerArgs, Recipe
 from tbegen.errors import SpecError
 from tbegen.nn.param_groups import GroupReader
@@ -27,7 +23,7 @@ from tbegen.spec.validation import whole_number
 _ADJUSTABLE = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 
 
-class OptimizedTables(FlatTables):
+class OptimizedTables(SavedFlatTables):
     learning_rate_tensor: Tensor
     _recipe: Recipe
     _emainplace_mode: dict[str, float]

@@ -9,15 +9,15 @@ import torch
 
 from tbegen import optim
 from tbegen.compat.fbgemm import formulas
+from tbegen.compat.fbgemm.definitions import GlobalWeightDecayDefinition
 from tbegen.compat.fbgemm.enums import (
     CounterWeightDecayMode,
-    GlobalWeightDecayDefinition,
     LearningRateMode,
     OptimType,
-    SparseType,
     WeightDecayMode,
     member_of,
 )
+from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.spec import Optimizer
 

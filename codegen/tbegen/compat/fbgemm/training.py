@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import bounds, enums, passes, placement, recipe, routing
+from tbegen.compat.fbgemm import bounds, definitions, passes, placement, recipe, routing
 from tbegen.compat.fbgemm.cacheless import Cacheless
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
@@ -16,12 +16,12 @@ from tbegen.compat.fbgemm.enums import (
     EmbeddingLocation,
     OptimType,
     PoolingMode,
-    SparseType,
     WeightDecayMode,
     member_of,
 )
 from tbegen.compat.fbgemm.guard import Request
 from tbegen.compat.fbgemm.optimizing import OptimizedTables
+from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer
@@ -50,7 +50,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         output_dtype: SparseType = SparseType.FP32,
         enforce_hbm: bool = False,
         optimizer: OptimType | Optimizer = OptimType.EXACT_SGD,
-        record_cache_metrics: enums.RecordCacheMetrics | None = None,
+        record_cache_metrics: definitions.RecordCacheMetrics | None = None,
         gather_uvm_cache_stats: bool | None = False,
         stochastic_rounding: bool = True,
         gradient_clipping: bool = False,
@@ -64,10 +64,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         eta: float = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
-        ensemble_mode: enums.EnsembleModeDefinition | None = None,
-        emainplace_mode: enums.EmainplaceModeDefinition | None = None,
-        counter_based_regularization: enums.CounterBasedRegularizationDefinition | None = None,
-        cowclip_regularization: enums.CowClipDefinition | None = None,
+        ensemble_mode: definitions.EnsembleModeDefinition | None = None,
+        emainplace_mode: definitions.EmainplaceModeDefinition | None = None,
+        counter_based_regularization: definitions.CounterBasedRegularizationDefinition
+        | None = None,
+        cowclip_regularization: definitions.CowClipDefinition | None = None,
         pooling_mode: PoolingMode = PoolingMode.SUM,
         device: str | int | torch.device | None = None,
         bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
@@ -77,10 +78,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         stats_reporter_config: object = None,
         table_names: Sequence[str] | None = None,
         optimizer_state_dtypes: Mapping[str, SparseType] | None = None,
-        multipass_prefetch_config: enums.MultiPassPrefetchConfig | None = None,
-        global_weight_decay: enums.GlobalWeightDecayDefinition | None = None,
+        multipass_prefetch_config: definitions.MultiPassPrefetchConfig | None = None,
+        global_weight_decay: definitions.GlobalWeightDecayDefinition | None = None,
         uvm_host_mapped: bool = False,
-        extra_optimizer_config: enums.UserEnabledConfigDefinition | None = None,
+        extra_optimizer_config: definitions.UserEnabledConfigDefinition | None = None,
         tbe_input_multiplexer_config: object = None,
         embedding_table_index_type: torch.dtype = torch.int64,
         embedding_table_offset_type: torch.dtype = torch.int64,
@@ -120,7 +121,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             if asked:
                 raise SpecError(f"{name} is set, but tbegen sends no data elsewhere; leave it out")
 
-        extra = extra_optimizer_config or enums.UserEnabledConfigDefinition()
+        extra = extra_optimizer_config or definitions.UserEnabledConfigDefinition()
         self.use_rowwise_bias_correction = extra.use_rowwise_bias_correction
         self.use_writeback_bwd_prehook = extra.use_writeback_bwd_prehook
         self._writeback_first_feature_only = getattr(extra, "writeback_first_feature_only", False)
@@ -156,12 +157,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         )
         self._follow(self._recipe, learning_rate)
         self._emainplace_mode = passes.schedule(
-            emainplace_mode or enums.EmainplaceModeDefinition(), "emainplace_mode"
+            emainplace_mode or definitions.EmainplaceModeDefinition(), "emainplace_mode"
         )
         self._ensemble_mode = passes.schedule(
-            ensemble_mode or enums.EnsembleModeDefinition(), "ensemble_mode"
+            ensemble_mode or definitions.EnsembleModeDefinition(), "ensemble_mode"
         )
-        counter = counter_based_regularization or enums.CounterBasedRegularizationDefinition()
+        counter = counter_based_regularization or definitions.CounterBasedRegularizationDefinition()
         self._max_counter_update_freq = counter.max_counter_update_freq
         self._refuse_misfits()
 

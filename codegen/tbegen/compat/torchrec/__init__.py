@@ -10,7 +10,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"tbegen.compat.torchrec needs TorchRec {version.TESTED} and its FBGEMM, but {error}; "
-        "install tbegen[torchrec], or follow docs/distributed.md on a machine without CUDA"
+        "install tbegen[torchrec], or follow docs/torchrec.md on a machine without CUDA"
     ) from error
 
 __all__ = ["EmbeddingBagCollectionSharder", "EmbeddingCollectionSharder"]
