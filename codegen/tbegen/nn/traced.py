@@ -1,27 +1,18 @@
 """The ops that stand for a lookup under torch.compile and torch.export."""
 
-import functools
 import itertools
-import json
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
-from tbegen import compiler
-from tbegen.errors import SpecError
-from tbegen.nn.engines import target_for
+from tbegen.nn import lookup_layout
 from tbegen.nn.fused import FusedLookup, refuse_changed_tables
 from tbegen.spec import Signature
 from tbegen.spec.engine import Batch, Storage
-from tbegen.spec.validation import DTYPES, dtype_name
-from tbegen.toolchain import Library, library_for
-from tbegen.toolchain.fakes import output_shape
 
-LAYOUT_VERSION = 1
 # A replayed CUDA graph would skip the Python in these ops, and with it the update.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -38,48 +29,14 @@ def handle_for(fused: FusedLookup) -> Tensor:
 
 
 def layout_of(signature: Signature, storage: Storage, backend: str) -> str:
-    """All that a lookup needs beside its tensors. Exported programs store this text."""
-    tables = [storage.tables[table] for table in storage.feature_table_map]
-    layout = {
-        "version": LAYOUT_VERSION,
-        "pooling": signature.pooling,
-        "output_dtype": dtype_name(signature.output_dtype),
-        "on_bad_index": signature.on_bad_index,
-        "emulated": backend == "cuda-emulator",
-        "feature_dims": [table.dim for table in tables],
-        "feature_table_map": list(storage.feature_table_map),
-        "padding_idx": [-1 if t.padding_idx is None else t.padding_idx for t in storage.tables],
-    }
-    return json.dumps(layout)
-
-
-@functools.lru_cache(maxsize=256)
-def _parsed(layout: str) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(layout)
-    if fields["version"] > LAYOUT_VERSION:
-        raise SpecError("this program was exported by a newer tbegen; upgrade to run it")
-    return fields
+    dims = [storage.tables[table].dim for table in storage.feature_table_map]
+    keywords = lookup_layout.table_keywords(storage)
+    return lookup_layout.encode(signature, backend, feature_dims=dims, **keywords)
 
 
 def _fake_output(indices: Tensor, offsets: Tensor, sizes: Sequence[int], layout: str) -> Tensor:
-    fields = _parsed(layout)
-    shape = output_shape(
-        fields["pooling"], fields["feature_dims"], indices.shape[0], offsets.shape[0], sizes
-    )
-    return indices.new_empty(shape, dtype=DTYPES[fields["output_dtype"]])
-
-
-@functools.lru_cache(maxsize=256)
-def _library(
-    layout: str, dims: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Library:
-    fields = _parsed(layout)
-    target = target_for("cuda-emulator" if fields["emulated"] else "auto", device)
-    signature = Signature(None, fields["pooling"], dims=dims, dtype=dtype, targets=[target])
-    signature = attrs.evolve(
-        signature, output_dtype=DTYPES[fields["output_dtype"]], on_bad_index=fields["on_bad_index"]
-    )
-    return library_for(compiler.plan(signature))
+    dims = lookup_layout.decode(layout)["feature_dims"]
+    return lookup_layout.fake_output(layout, dims, indices, offsets, sizes)
 
 
 @torch.library.custom_op("tbegen::lookup", mutates_args=(), tags=_TAGS)
@@ -93,8 +50,9 @@ def lookup(
 ) -> Tensor:
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
     dims = tuple(weight.shape[1] for weight in weights)
-    fields = _parsed(layout)
-    output: Tensor = _library(layout, dims, weights[0].dtype, weights[0].device).ops.forward(
+    fields = lookup_layout.decode(layout)
+    library = lookup_layout.library(layout, weights[0].device, dims, weights[0].dtype)
+    output: Tensor = library.ops.forward(
         weights,
         indices,
         offsets,
