@@ -11,7 +11,7 @@ from tbegen import optim
 from tbegen.cli import main
 from tbegen.errors import TbegenError
 from tbegen.reference import ReferenceEngine
-from tbegen.verify import targets, trial, verify
+from tbegen.verify import targets, training, verify
 
 DIMS = [12, 64]
 
@@ -31,7 +31,7 @@ def stand_in(monkeypatch, no_odd_widths):
             keywords |= {"backend": "reference", **overrides}
             return tbegen.TableBatchedEmbedding(tables, **keywords)
 
-        monkeypatch.setattr(trial, "TableBatchedEmbedding", module)
+        monkeypatch.setattr(training, "TableBatchedEmbedding", module)
 
     return install
 
@@ -134,12 +134,12 @@ class FlawedAdam(tbegen.Optimizer):
 )
 def test_a_flawed_formula_is_caught(flaw, stand_in, monkeypatch):
     stand_in()
-    module = trial.TableBatchedEmbedding
+    module = training.TableBatchedEmbedding
 
     def flawed(tables, optimizer, **keywords):
         return module(tables, optimizer=attrs.evolve(optimizer, flaw=flaw), **keywords)
 
-    monkeypatch.setattr(trial, "TableBatchedEmbedding", flawed)
+    monkeypatch.setattr(training, "TableBatchedEmbedding", flawed)
     report = verify(tbegen.Signature(FlawedAdam(), dims=[12]))
     assert report.ok == (flaw == "none"), report
     assert report.ok or report.worst.tensor == ("v" if flaw == "state" else "weight")

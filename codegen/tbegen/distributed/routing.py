@@ -5,7 +5,7 @@ another has refused its batch.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from tbegen.distributed.agreement import raise_everywhere
 from tbegen.distributed.bucketing import Buckets, Ownership
+from tbegen.distributed.transfers import add_up, return_weight_gradient, send_rows
 from tbegen.spec.engine import Batch
 
 _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
@@ -85,14 +86,14 @@ class RoutedBatch:
         partial = shards(self._local_batch())
         if self._pooling == "none":
             ids = [sender.ids for sender in self._senders]
-            rows = _apply(_SendRows, partial, ids, self._buckets.counts, self._group)
+            rows = send_rows(partial, ids, self._buckets.counts, self._group)
             output = partial.new_zeros(self._id_count, partial.shape[1])
             return output.index_copy(0, self._buckets.positions, rows)
         dims, size = [table.dim for table in self._ownership.tables], self._buckets.batch_size
         widths = [sum(dims[f] for f in features) for features in self._ownership.features_of]
         sent = [sender.batch_size * widths[self._group.rank()] for sender in self._senders]
-        sums = _apply(_SendRows, partial, sent, [size * width for width in widths], self._group)
-        pooled = _apply(_AddUp, sums, size, dims, self._ownership.slot_features)
+        sums = send_rows(partial, sent, [size * width for width in widths], self._group)
+        pooled = add_up(sums, size, dims, self._ownership.slot_features)
         return pooled / self._bag_sizes(dims) if self._pooling == "mean" else pooled
 
     def _header(self, ids: int) -> _Header:
@@ -161,7 +162,7 @@ class RoutedBatch:
         if own is None or not own.requires_grad:  # other ranks need this one's backward
             own = received.new_zeros(len(self._buckets.positions), requires_grad=True)
         sent = self._buckets.counts
-        return _apply(_ReturnWeightGradient, own, received, sent, counts, self._group)
+        return return_weight_gradient(own, received, sent, counts, self._group)
 
     def _bag_sizes(self, dims: list[int]) -> torch.Tensor:
         """The divisor of each element of a mean."""
@@ -186,86 +187,3 @@ def _sorted_weights(batch: Batch, buckets: Buckets, pooling: str) -> torch.Tenso
             f"of shape [{len(batch.indices)}], one for each id"
         )
     return weights.index_select(0, buckets.positions)
-
-
-def _apply(function: Any, *args: object) -> torch.Tensor:
-    output: torch.Tensor = function.apply(*args)
-    return output
-
-
-def _all_to_all(
-    tensor: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
-) -> torch.Tensor:
-    result = tensor.new_empty(sum(received), *tensor.shape[1:])
-    dist.all_to_all_single(result, tensor.contiguous(), received, sent, group)
-    return result
-
-
-class _SendRows(torch.autograd.Function):
-    """From owners to the ranks that asked. Backward averages over ranks, as DDP does."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
-    ) -> torch.Tensor:
-        ctx.way_back = (received, sent, group)
-        return _all_to_all(rows, sent, received, group)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _all_to_all(grad, *ctx.way_back).div_(ctx.way_back[2].size()), None, None, None
-
-
-class _ReturnWeightGradient(torch.autograd.Function):
-    """Links the weights that arrived with the ids to those that this rank sent."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        own: torch.Tensor,
-        arrived: torch.Tensor,
-        sent: list[int],
-        received: list[int],
-        group: dist.ProcessGroup,
-    ) -> torch.Tensor:
-        ctx.way_back = (received, sent, group)
-        return arrived.view_as(arrived)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        # Undoes the average: like any activation's, this is the gradient of the rank's own loss.
-        own = _all_to_all(grad, *ctx.way_back).mul_(ctx.way_back[2].size())
-        return own, None, None, None, None
-
-
-class _AddUp(torch.autograd.Function):
-    """Adds the owners' `[batch size, dim]` sums into their features' columns, in rank order."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, sums: torch.Tensor, size: int, dims: list[int], features: list[int]
-    ) -> torch.Tensor:
-        ctx.dims, ctx.features, ctx.length = dims, features, len(sums)
-        output = sums.new_zeros(size, sum(dims))
-        for columns, part in _matching(output, sums, dims, features):
-            columns.add_(part)
-        return output
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        result = grad.new_empty(ctx.length)
-        for columns, part in _matching(grad, result, ctx.dims, ctx.features):
-            part.copy_(columns)
-        return result, None, None, None
-
-
-def _matching(
-    pooled: torch.Tensor, flat: torch.Tensor, dims: list[int], features: list[int]
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    columns = pooled.split(dims, 1)
-    parts = flat.split([columns[feature].numel() for feature in features])
-    for feature, part in zip(features, parts, strict=True):
-        yield columns[feature], part.view(columns[feature].shape)

@@ -1,6 +1,7 @@
 """Check a signature's generated kernels against the float64 reference."""
 
 from tbegen.verify.report import Finding, Report
-from tbegen.verify.targets import BACKENDS, verify
+from tbegen.verify.targets import BACKENDS as BACKENDS  # for the command line
+from tbegen.verify.targets import verify
 
-__all__ = ["BACKENDS", "Finding", "Report", "verify"]
+__all__ = ["Finding", "Report", "verify"]

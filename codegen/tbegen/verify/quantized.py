@@ -23,8 +23,7 @@ class QuantizedTrial(Trial):
     def __init__(
         self, signature: Signature, case: cases.Case, target: str, device: torch.device
     ) -> None:
-        self._signature, self._case, self._target, self._device = signature, case, target, device
-        self._step = 0
+        super().__init__(signature, case, target, device)
         self._tables, formats, rows, remappings = [], [], [], []
         for name, dim in signature.formats:
             self._tables += [Table(_ROWS, dim), Table(2 * _ROWS, dim, padding_idx=3)]
@@ -32,17 +31,8 @@ class QuantizedTrial(Trial):
             rows += [_random_rows(row_format(name), dim, padding) for padding in (0, 16)]
             remappings += [None, torch.randint(-_ROWS // 2, _ROWS, (2 * _ROWS,)).clamp(min=-1)]
         self._features = [0, *reversed(range(len(self._tables)))]
-        self._module = QuantizedEmbedding(  # type: ignore[assignment]
-            self._tables,
-            formats,
-            rows,
-            index_remapping=remappings,
-            pooling=signature.pooling,
-            feature_table_map=self._features,
-            output_dtype=signature.output_dtype,
-            on_bad_index=signature.on_bad_index,
-            device=device,
-            backend="cuda-emulator" if target == "cuda-emulator" else "auto",
+        self._module = QuantizedEmbedding(
+            self._tables, formats, rows, index_remapping=remappings, **self._module_keywords()
         )
         floats = attrs.evolve(signature, formats=(), output_dtype=torch.float32)
         step, seed, skipped = torch.zeros(3, dtype=torch.int64)
@@ -53,11 +43,9 @@ class QuantizedTrial(Trial):
         self._reference = ReferenceEngine(floats, attrs.evolve(storage, weights=weights))
 
     def steps(self) -> Iterator[list[Finding]]:
-        features = [self._tables[table] for table in self._features]
-        bad_ids = self._signature.on_bad_index == "skip"
         for _ in range(2):
             self._step += 1
-            batch = cases.random_batch(self._case, features, self._step, bad_ids)
+            batch = self._random_batch()
             output, leaf = self._look_up(batch)
             grad = cases.random_gradient(self._case, output.shape, output.dtype)
             if leaf is not None:

@@ -13,7 +13,7 @@ from tbegen.spec.validation import require_choice
 from tbegen.verify.cases import cases_for
 from tbegen.verify.quantized import QuantizedTrial
 from tbegen.verify.report import Finding, Report
-from tbegen.verify.trial import Trial
+from tbegen.verify.training import TrainingTrial
 
 BACKENDS = ("auto", *TARGETS)
 
@@ -83,7 +83,7 @@ def _at_widths(signature: Signature, widths: Sequence[int]) -> Signature:
 
 def _worst_finding(signature: Signature, target: str, device: torch.device) -> Finding:
     findings: list[Finding] = []
-    trial = QuantizedTrial if signature.formats else Trial
+    trial = QuantizedTrial if signature.formats else TrainingTrial
     with torch.random.fork_rng(devices=[device] if target == "cuda" else []), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         for case in cases_for(signature):
