@@ -80,17 +80,21 @@ def rmse(model: RatingModel, ratings: Ratings) -> float:
     return float(errors.mean().sqrt())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_arguments(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Ratings]:
+    """The command line that these examples share, and the ratings that it names."""
     parser.add_argument("folder", type=Path, help="holds ratings.dat and movies.dat")
     parser.add_argument("--epochs", type=int, default=4)
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error("--epochs must be 1 or more")
     try:
-        ratings = load(args.folder)
+        return args, load(args.folder)
     except DataError as error:
         parser.exit(2, f"error: {error}\n")
+
+
+def main() -> None:
+    args, ratings = read_arguments(argparse.ArgumentParser(description=__doc__))
     users, (films, genres) = len(ratings.user_ids), ratings.film_genres.shape
     print(f"{len(ratings):,} ratings, {users:,} users, {films:,} films, {genres} genres")
 

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ratings import ADAGRAD, DIM, RatingModel, rmse, train_epoch
-from ratings_data import DataError, load
+from ratings import ADAGRAD, DIM, RatingModel, read_arguments, rmse, train_epoch
 
 import tbegen
 from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, RocksDBStore
@@ -12,21 +11,16 @@ from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, RocksDBStore
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds ratings.dat and movies.dat")
-    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--rocksdb", type=Path, metavar="FOLDER", help="keep the rows on disk")
-    args = parser.parse_args()
-    if args.epochs < 1:
-        parser.error("--epochs must be 1 or more")
+    args, ratings = read_arguments(parser)
     try:
-        ratings = load(args.folder)
         embedding = KeyValueEmbedding(
             [KeyValueTable(DIM, name) for name in ("user", "film", "genre")],
             tbegen.optim.Adagrad(**ADAGRAD),
             pooling="mean",
             store=RocksDBStore(args.rocksdb, cache_rows=6000) if args.rocksdb else DramStore(),
         )
-    except (DataError, tbegen.TbegenError) as error:
+    except tbegen.TbegenError as error:
         parser.exit(2, f"error: {error}\n")
     print(f"{len(ratings.film_ids):,} films, with ids up to {int(ratings.film_ids.max()):,}")
 

@@ -1,27 +1,15 @@
 """Trains the film-rating model, then gives its held-out error and size in each row format."""
 
 import argparse
-from pathlib import Path
 
 import torch
-from ratings import RatingModel, make_embedding, rmse, train_epoch
-from ratings_data import DataError, load
+from ratings import RatingModel, make_embedding, read_arguments, rmse, train_epoch
 
 FORMATS = ("fp16", "fp8", "int8", "int4", "int2")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds ratings.dat and movies.dat")
-    parser.add_argument("--epochs", type=int, default=4)
-    args = parser.parse_args()
-    if args.epochs < 1:
-        parser.error("--epochs must be 1 or more")
-    try:
-        ratings = load(args.folder)
-    except DataError as error:
-        parser.exit(2, f"error: {error}\n")
-
+    args, ratings = read_arguments(argparse.ArgumentParser(description=__doc__))
     torch.manual_seed(0)
     train, held_out = ratings.split()
     mean = train.scores.mean().item()

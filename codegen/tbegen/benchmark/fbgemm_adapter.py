@@ -2,17 +2,16 @@
 
 import gc
 import statistics
-from typing import Any
 
 import attrs
 import torch
 
-from tbegen.benchmark import timing
 from tbegen.benchmark.batches import make_batches
 from tbegen.benchmark.contenders import Contender, Setup, fused
 from tbegen.benchmark.groups import MachineOptions, TimingOptions
 from tbegen.benchmark.peak import require_room
 from tbegen.benchmark.results import Measurement, Recorder
+from tbegen.benchmark.stopwatch import Stopwatch
 from tbegen.benchmark.tbe import require_agreement
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.compat import fbgemm
@@ -66,15 +65,13 @@ def _run_workload(
     grad = torch.randn(workload.batch_size, width, generator=generator).to(device)
     require_agreement(workload.name, contenders, batches[0], grad)
 
-    clock = timing.Clock(device)
-    marks: dict[str, list[Any]] = {name: [] for name in contenders}
-    with timing.no_collections():
-        for name, index in timing.in_turn(list(marks), range(count), options.batches_per_turn):
-            start = clock.mark()
-            contenders[name].forward(*batches[index]).backward(grad)
-            marks[name].append((start, clock.mark()))
+    watch = Stopwatch(contenders, options, device)
+    for name, index in watch.turns():
+        watch.mark()
+        contenders[name].forward(*batches[index]).backward(grad)
+        watch.mark()
 
-    steps = {n: [clock.milliseconds(*pair) for pair in marks[n][options.warmup :]] for n in marks}
+    steps = {name: watch.milliseconds(name) for name in contenders}
     for name, samples in steps.items():
         recorder.add(Measurement(workload.name, name, "step", samples))
     pairs = zip(steps["adapter"], steps["tbegen"], strict=True)

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 import torch
 
-from tbegen.benchmark import timing
 from tbegen.benchmark.batches import Ids, make_batches
 from tbegen.benchmark.groups import KernelOptions, MachineOptions, TimingOptions
 from tbegen.benchmark.kv import FILL_BYTES, scattered
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder
+from tbegen.benchmark.stopwatch import PHASES, Stopwatch
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.kv import KeyValueEmbedding, KeyValueTable
 from tbegen.nn import TableBatchedEmbedding
@@ -66,22 +66,17 @@ def _run_case(workload: Workload, dtype: str, config: Config, recorder: Recorder
         "dense": [ids.to(device) for ids in batches],
         "dram": [Ids(scattered(ids.indices), ids.offsets).to(device) for ids in batches],
     }
-    clock = timing.Clock(device)
-    marks: dict[str, list[list[Any]]] = {name: [] for name in modules}
+    watch = Stopwatch(modules, options, device)
     checksums: dict[str, list[int]] = {name: [] for name in modules}
-    with timing.no_collections():
-        for name, index in timing.in_turn(
-            list(modules), range(len(batches)), options.batches_per_turn
-        ):
-            start = clock.mark()
-            output = modules[name](*arguments[name][index])
-            looked_up = clock.mark()
-            output.backward(output.detach())
-            marks[name].append([start, looked_up, clock.mark()])
-            checksums[name].append(int(output.detach().view(torch.int32).sum(dtype=torch.int32)))
+    for name, index in watch.turns():
+        watch.mark()
+        output = modules[name](*arguments[name][index])
+        watch.mark()
+        output.backward(output.detach())
+        watch.mark()
+        checksums[name].append(int(output.detach().view(torch.int32).sum(dtype=torch.int32)))
     if checksums["dense"] != checksums["dram"]:
         raise Disagreement(f"{case}: the key-value tables and the dense ones gave different values")
-    for name, own in marks.items():
-        for metric, (start, end) in {"forward": (0, 1), "backward": (1, 2), "step": (0, 2)}.items():
-            samples = [clock.milliseconds(m[start], m[end]) for m in own[options.warmup :]]
-            recorder.add(Measurement(case, name, metric, samples))
+    for name in modules:
+        for metric, marks in PHASES.items():
+            recorder.add(Measurement(case, name, metric, watch.milliseconds(name, *marks)))

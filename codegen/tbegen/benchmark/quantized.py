@@ -16,9 +16,9 @@ from tbegen.benchmark.contenders import Unavailable
 from tbegen.benchmark.groups import Dtype, MachineOptions, TimingOptions
 from tbegen.benchmark.options import option
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder
+from tbegen.benchmark.stopwatch import Stopwatch
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
-from tbegen.compat.fbgemm import enums
-from tbegen.compat.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from tbegen.compat import fbgemm as adapter
 from tbegen.errors import SpecError
 from tbegen.nn import QuantizedEmbedding, memory
 from tbegen.spec import Table
@@ -86,20 +86,18 @@ def _run_case(
         raise SpecError(f"no contender can run {case}; add tbegen to contenders")
     output = _agreed_output(case, {name: module(*batches[0]) for name, module in modules.items()})
 
-    clock = timing.Clock(device)
-    marks: dict[str, list[Any]] = {name: [] for name in modules}
-    with timing.no_collections():
-        for name, index in timing.in_turn(list(modules), range(count), options.batches_per_turn):
-            module, (indices, offsets) = modules[name], batches[index]
-            start = clock.mark()
-            module(indices, offsets)
-            marks[name].append((start, clock.mark()))
+    watch = Stopwatch(modules, options, device)
+    for name, index in watch.turns():
+        module, (indices, offsets) = modules[name], batches[index]
+        watch.mark()
+        module(indices, offsets)
+        watch.mark()
 
     pieces = zip(batches[0].by_table(len(tables)), rows, strict=True)
     traffic = sum(len(ids.indices.unique()) * data.shape[1] for ids, data in pieces)
     traffic += sum(tensor.nbytes for tensor in (*batches[0], output))
-    for name, pairs in marks.items():
-        samples = [1e3 * clock.milliseconds(*pair) for pair in pairs[options.warmup :]]
+    for name in modules:
+        samples = [1e3 * sample for sample in watch.milliseconds(name)]
         recorder.add(Measurement(case, name, "forward", samples, "us", 1e6 * traffic / bandwidth))
 
 
@@ -126,15 +124,13 @@ def _module(
         return QuantizedEmbedding(
             tables, row_format, rows, pooling=options.pooling, output_dtype=dtype
         )
-    names: Any = enums
-    make: Any = IntNBitTableBatchedEmbeddingBagsCodegen
+    names: Any = adapter
     if name == "fbgemm":
         names = _import_fbgemm()
-        make = names.IntNBitTableBatchedEmbeddingBagsCodegen
         if any(table.dim * names.SparseType(row_format).bit_rate() % 8 for table in tables):
             raise Unavailable("it needs rows that end on a whole byte")
     location = names.EmbeddingLocation["HOST" if device.type == "cpu" else "DEVICE"]
-    module = make(
+    module = names.IntNBitTableBatchedEmbeddingBagsCodegen(
         [("", table.rows, table.dim, names.SparseType(row_format), location) for table in tables],
         pooling_mode=names.PoolingMode[options.pooling.upper()],
         output_dtype=names.SparseType.from_dtype(dtype),

@@ -1,7 +1,5 @@
 """Times a TorchRec training step with our sharder beside TorchRec's own."""
 
-# option() makes a field, not a default
-
 import importlib.util
 import time
 from collections.abc import Sequence
@@ -11,12 +9,13 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from tbegen.benchmark import options, timing
+from tbegen.benchmark import options, torchrec_model
 from tbegen.benchmark.batches import Ids, make_batches
 from tbegen.benchmark.groups import MachineOptions, TimingOptions, require_device
 from tbegen.benchmark.options import option
 from tbegen.benchmark.ranks import on_ranks
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder
+from tbegen.benchmark.stopwatch import PHASES, Stopwatch
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.errors import SpecError
 from tbegen.optim import RowwiseAdagrad
@@ -24,7 +23,6 @@ from tbegen.optim import RowwiseAdagrad
 Plan = Literal["table_wise", "row_wise"]
 
 _OPTIMIZER = RowwiseAdagrad()
-_PHASES = {"forward": (0, 1), "backward": (1, 2), "step": (0, 2)}
 
 
 @attrs.frozen
@@ -43,7 +41,7 @@ class Config:
 
 def run(config: Config, recorder: Recorder) -> None:
     if importlib.util.find_spec("torchrec") is None:
-        raise SpecError("this benchmark needs TorchRec; install it as docs/distributed.md says")
+        raise SpecError("this benchmark needs TorchRec; install it as docs/torchrec.md says")
     require_device(config.machine.device)
     ranks, data = config.sharding.ranks, options.nested(config)
     recorder.fact("ranks", ranks)
@@ -74,72 +72,40 @@ def _measure(
         grad = torch.randn(workload.batch_size, width, device=device)
         _require_agreement(workload, list(models.values()), batches[0], grad)
 
-        clock = timing.Clock(device)
-        marks: dict[str, list[list[Any]]] = {name: [] for name in models}
+        watch = Stopwatch(models, config.timing, device)
         busy: dict[str, list[float]] = {name: [] for name in models}
-        with timing.no_collections():
-            turns = timing.in_turn(list(models), range(count), config.timing.batches_per_turn)
-            for name, index in turns:
-                features = _features(workload, batches[index])
-                dist.barrier()
-                used, start = time.process_time(), clock.mark()
-                output = models[name](features).values()
-                looked_up = clock.mark()
-                output.backward(grad)
-                models[name].fused_optimizer.step()
-                marks[name].append([start, looked_up, clock.mark()])
-                busy[name].append(1e3 * (time.process_time() - used))
+        for name, index in watch.turns():
+            features = _features(workload, batches[index])
+            dist.barrier()
+            used = time.process_time()
+            watch.mark()
+            output = models[name](features).values()
+            watch.mark()
+            output.backward(grad)
+            models[name].fused_optimizer.step()
+            watch.mark()
+            busy[name].append(1e3 * (time.process_time() - used))
         return torch.get_num_threads(), {
-            (name, metric): [clock.milliseconds(m[a], m[b]) for m in own[config.timing.warmup :]]
-            for name, own in marks.items()
-            for metric, (a, b) in _PHASES.items()
+            (name, metric): watch.milliseconds(name, *marks)
+            for name in models
+            for metric, marks in PHASES.items()
         } | {(name, "cpu"): own[config.timing.warmup :] for name, own in busy.items()}
 
 
 def _model(name: str, workload: Workload, plan: Plan, device: torch.device, seed: int) -> Any:
-    import torchrec
-    from fbgemm_gpu.split_embedding_configs import EmbOptimType
-    from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan
-    from torchrec.distributed.types import ShardingPlan
-
-    from tbegen.compat.torchrec import EmbeddingBagCollectionSharder
-
-    tables = [
-        torchrec.EmbeddingBagConfig(table.rows, table.dim, f"t{t}", feature_names=[f"f{t}"])
-        for t, table in enumerate(workload.table_specs())
-    ]
-    collection = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
-    sharder = EmbeddingBagCollectionSharder(_OPTIMIZER)
-    if name == "stock":
-        if any(table.embedding_dim % 4 for table in tables):
-            raise SpecError(
-                f"TorchRec's kernel cannot run {workload.name}; use multiples of 4 as dim"
-            )
-        rates = {"learning_rate": _OPTIMIZER.lr, "eps": _OPTIMIZER.eps}
-        sharder = embeddingbag.EmbeddingBagCollectionSharder(
-            {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, **rates}
-        )
-    ways = {
-        table.name: sharding_plan.row_wise(compute_kernel="fused")
-        if plan == "row_wise"
-        else sharding_plan.table_wise(t % dist.get_world_size(), compute_kernel="fused")
-        for t, table in enumerate(tables)
-    }
-    placed = sharding_plan.construct_module_sharding_plan(
-        collection, ways, sharder, device_type=device.type
-    )
+    tables = workload.table_specs()
+    if name == "tbegen":
+        sharder = torchrec_model.our_sharder(_OPTIMIZER)
+    elif any(table.dim % 4 for table in tables):
+        raise SpecError(f"TorchRec's kernel cannot run {workload.name}; use multiples of 4 as dim")
+    else:
+        sharder = torchrec_model.stock_sharder(_OPTIMIZER, device)
     torch.manual_seed(seed)  # so that both models draw the same weights
-    return DistributedModelParallel(
-        collection, device=device, plan=ShardingPlan({"": placed}), sharders=[sharder]
-    )
+    return torchrec_model.shard(tables, sharder, plan, device)
 
 
 def _features(workload: Workload, ids: Ids) -> Any:
-    """New for each call, since the object caches what a model works out from it."""
-    from torchrec import KeyedJaggedTensor
-
-    keys = [f"f{t}" for t in range(workload.table_count)]
-    return KeyedJaggedTensor(keys, ids.indices, lengths=ids.offsets.diff())
+    return torchrec_model.features(torchrec_model.names(workload.table_count), ids)
 
 
 def _require_agreement(

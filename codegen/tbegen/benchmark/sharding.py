@@ -1,7 +1,5 @@
 """Measures what a rank of a ShardedEmbedding holds and sends, beside the documented formulas."""
 
-# option() makes a field, not a default
-
 import math
 import re
 from collections.abc import Sequence

@@ -142,7 +142,7 @@ class Config:
             f"{workload.name} has several widths, and a DLRM takes dot products; use one dim": (
                 len(set(workload.dim)) > 1
             ),
-            f"sharding_type {self.sharding_type} needs TorchRec; see docs/distributed.md": (
+            f"sharding_type {self.sharding_type} needs TorchRec; see docs/torchrec.md": (
                 self.uses_torchrec and importlib.util.find_spec("torchrec") is None
             ),
             f"column_wise deals out columns in fours; use a multiple of {4 * ranks} as dim": (

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tbegen.benchmark import torchrec_model
 from tbegen.benchmark.batches import Ids
-from tbegen.benchmark.contenders import Unavailable, fbgemm_optimizer, fill_rows
+from tbegen.benchmark.contenders import fill_rows
 from tbegen.benchmark.pipeline.config import Config
 from tbegen.benchmark.pipeline.key_value import key_value_tables
 from tbegen.distributed import ShardedEmbedding
-from tbegen.errors import SpecError
 from tbegen.spec import Table
 
 
@@ -68,39 +68,21 @@ class _TorchRec:
     def __init__(
         self, tables: Sequence[Table], config: Config, is_async: bool, device: torch.device
     ) -> None:
-        import torchrec
-        from torchrec.distributed import DistributedModelParallel, sharding_plan
-        from torchrec.distributed.types import ShardingPlan
-
-        self._jagged = torchrec.KeyedJaggedTensor
-        self._names = [f"t{index}" for index in range(len(tables))]
-        bags = [
-            torchrec.EmbeddingBagConfig(table.rows, table.dim, name, feature_names=[name])
-            for name, table in zip(self._names, tables, strict=True)
-        ]
-        collection = torchrec.EmbeddingBagCollection(bags, device=torch.device("meta"))
-        sharder, ranks = _sharder(config, is_async), dist.get_world_size()
-        make = getattr(sharding_plan, config.sharding_type)
-        ways, everyone = {}, list(range(ranks))
-        for index, name in enumerate(self._names):
-            places: Any = {
-                "table_wise": {"rank": index % ranks},
-                "column_wise": {"ranks": everyone},
-            }
-            ways[name] = make(**places.get(config.sharding_type, {}), compute_kernel="fused")
-        plan = sharding_plan.construct_module_sharding_plan(
-            collection, ways, sharder, device_type=device.type
+        optimizer = config.run.sparse_optimizer.optimizer
+        sharder = (
+            torchrec_model.our_sharder(optimizer, is_async)
+            if config.run.kernel == "tbegen"
+            else torchrec_model.stock_sharder(optimizer, device)
         )
-        self._module = DistributedModelParallel(
-            collection, device=device, plan=ShardingPlan({"": plan}), sharders=[sharder]
-        ).module
+        self._names = torchrec_model.names(len(tables))
+        self._module = torchrec_model.shard(tables, sharder, config.sharding_type, device).module
         state = self._module.state_dict()
         for index, (name, table) in enumerate(zip(self._names, tables, strict=True)):
             for shard in state[f"embedding_bags.{name}.weight"].local_shards():
                 fill_rows(shard.tensor.detach(), table, index, *shard.metadata.shard_offsets)
 
     def route(self, ids: Ids) -> Any:
-        features = self._jagged(self._names, ids.indices, lengths=ids.offsets.diff())
+        features = torchrec_model.features(self._names, ids)
         context = self._module.create_context()
         # The first wait is for the sizes; it starts to send the ids.
         return context, self._module.input_dist(context, features).wait()
@@ -114,18 +96,3 @@ class _TorchRec:
     def flush(self) -> None:
         if hasattr(self._module, "flush"):  # stock TorchRec has nothing pending
             self._module.flush()
-
-
-def _sharder(config: Config, is_async: bool) -> Any:
-    from torchrec.distributed import embeddingbag
-
-    from tbegen.compat.torchrec import EmbeddingBagCollectionSharder
-
-    optimizer = config.run.sparse_optimizer.optimizer
-    if config.run.kernel == "tbegen":
-        return EmbeddingBagCollectionSharder(optimizer=optimizer, enable_async_update=is_async)
-    try:
-        keywords = fbgemm_optimizer(optimizer, on_gpu=config.machine.device == "cuda")
-    except Unavailable as reason:
-        raise SpecError(f"stock TorchRec cannot run, because {reason}; use kernel tbegen") from None
-    return embeddingbag.EmbeddingBagCollectionSharder(keywords)

@@ -14,7 +14,7 @@ from typing import Any
 
 import attrs
 
-import tbegen
+from tbegen import resources
 from tbegen.errors import BuildError, SpecError
 
 
@@ -57,7 +57,7 @@ def create(folder: Path, cache: Path, log: Path) -> Environment:
     variables = {k: v for k, v in here.variables.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
     variables["PATH"] = os.pathsep.join([str(folder / "bin"), *os.get_exec_path()])
     site = next(folder.glob("lib/*/site-packages"))
-    (site / "tbegen").symlink_to(Path(tbegen.__file__).resolve().parent)
+    (site / "tbegen").symlink_to(resources.PACKAGE)
     # Only the version, which results record. pip need not know its requirements.
     version = importlib.metadata.version("tbegen")
     (info := site / f"tbegen-{version}.dist-info").mkdir()

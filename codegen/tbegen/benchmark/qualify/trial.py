@@ -51,6 +51,7 @@ def qualify(config: Config) -> bool:
 
     here = environment.describe()
     record: dict[str, Any] = {
+        "version": 1,
         "verdict": "qualified" if trial.passed else "not qualified",
         "checks": trial.checks,
         "candidate": installed,
