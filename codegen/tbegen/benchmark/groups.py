@@ -1,7 +1,5 @@
 """Groups of options that several benchmarks share."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import contextlib
 import enum
 from collections.abc import Iterator

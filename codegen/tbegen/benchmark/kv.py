@@ -1,7 +1,5 @@
 """Times reads and writes of the key-value stores, with no kernels, beside std::unordered_map."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import contextlib
 import tempfile
 import time

@@ -1,7 +1,5 @@
 """Trains a RocksDB table that is larger than its memory, with and without background work."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import shutil
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Times lookups in quantised tables beside FBGEMM's inference module, on the same bytes."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import gc
 import importlib
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What a benchmark looks up: the shapes of tables and batches."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 from collections import Counter
 from pathlib import Path
 from typing import Literal

@@ -1,7 +1,5 @@
 """The options. Where TorchRec's pipeline benchmark has an option, it has that name."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import importlib.util
 import typing
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The options of `tbegen qualify`."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import re
 from pathlib import Path
 

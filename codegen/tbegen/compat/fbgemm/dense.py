@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from tbegen.compat.fbgemm import layout, placement, routing
+from tbegen.compat.fbgemm import gradient_options, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
 from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
@@ -75,9 +75,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
         guard, lookup = self._guard, functools.partial(self._lookup, self.weights)
         weights = None if self.is_nobag else per_sample_weights
         request = Request(indices, offsets, weights, batch_size_per_feature_per_rank)
-        if routing.masks_weights(request, feature_requires_grad):
+        if gradient_options.masks_weights(request, feature_requires_grad):
             repaired = guard.repaired(request)
-            return lookup(routing.mask_weights(guard, repaired, feature_requires_grad))
+            return lookup(gradient_options.mask_weights(guard, repaired, feature_requires_grad))
         return guard.look_up(lookup, request)
 
     def split_embedding_weights(self) -> list[Tensor]:

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import bounds, definitions, passes, placement, recipe, routing
+from tbegen.compat.fbgemm import (
+    bounds,
+    definitions,
+    gradient_options,
+    passes,
+    placement,
+    recipe,
+    shared_output,
+)
 from tbegen.compat.fbgemm.cacheless import Cacheless
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
@@ -200,11 +208,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             self._begin_step()
             output = self._pool(request, feature_requires_grad)
             if self.optimizer_args.gradient_clipping:
-                output = routing.clip_gradient(output, self.optimizer_args.max_gradient)
+                output = gradient_options.clip_gradient(output, self.optimizer_args.max_gradient)
         if vbe_output is None and vbe_output_offsets is None:
             return output
         dims = [self.dims[table] for table in self.feature_table_map]
-        return routing.write_into(vbe_output, vbe_output_offsets, output, sizes, dims)
+        return shared_output.write_into(vbe_output, vbe_output_offsets, output, sizes, dims)
 
     def prepare_inputs(
         self,
@@ -247,12 +255,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         if self._core and not (
             decays
             or self.use_writeback_bwd_prehook
-            or routing.masks_weights(request, feature_requires_grad)
+            or gradient_options.masks_weights(request, feature_requires_grad)
         ):
             return guard.look_up(self._look_up, request)
 
         # The rest indexes tensors by the ids or the offsets, so these are checked first.
-        request = routing.mask_weights(guard, guard.repaired(request), feature_requires_grad)
+        request = gradient_options.mask_weights(
+            guard, guard.repaired(request), feature_requires_grad
+        )
         if not self._core:
             joint_ids = guard.joint_ids(request, self.hash_size_cumsum)
             output: Tensor = self._unfused(self.weights_dev, request, joint_ids)
@@ -261,7 +271,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             left = self._missed_decay(guard.joint_ids(request, self.hash_size_cumsum))
             return self._look_up_apart(request.scaled(left), request)
         if self.use_writeback_bwd_prehook:
-            first = routing.first_occurrences(guard, request, self._writeback_first_feature_only)
+            first = gradient_options.first_occurrences(
+                guard, request, self._writeback_first_feature_only
+            )
             if not self.is_nobag:
                 return self._look_up_apart(request, request.scaled(first.float()))
             rows = self._look_up(request)
@@ -282,7 +294,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             value = self._look_up(for_value)
         if not torch.is_grad_enabled():
             return value
-        return routing.substitute(self._look_up(for_gradient), value)
+        return gradient_options.substitute(self._look_up(for_gradient), value)
 
     def _refuse_misfits(self) -> None:
         if unread := sorted(set(range(len(self.dims))) - set(self.feature_table_map)):
