@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import bounds, enums, passes, placement, recipe, routing
+from tbegen.compat.fbgemm import (
+    bounds,
+    definitions,
+    gradient_options,
+    passes,
+    placement,
+    recipe,
+    shared_output,
+)
 from tbegen.compat.fbgemm.cacheless import Cacheless
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
@@ -16,12 +24,12 @@ from tbegen.compat.fbgemm.enums import (
     EmbeddingLocation,
     OptimType,
     PoolingMode,
-    SparseType,
     WeightDecayMode,
     member_of,
 )
 from tbegen.compat.fbgemm.guard import Request
 from tbegen.compat.fbgemm.optimizing import OptimizedTables
+from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer
@@ -50,7 +58,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         output_dtype: SparseType = SparseType.FP32,
         enforce_hbm: bool = False,
         optimizer: OptimType | Optimizer = OptimType.EXACT_SGD,
-        record_cache_metrics: enums.RecordCacheMetrics | None = None,
+        record_cache_metrics: definitions.RecordCacheMetrics | None = None,
         gather_uvm_cache_stats: bool | None = False,
         stochastic_rounding: bool = True,
         gradient_clipping: bool = False,
@@ -64,10 +72,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         eta: float = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
-        ensemble_mode: enums.EnsembleModeDefinition | None = None,
-        emainplace_mode: enums.EmainplaceModeDefinition | None = None,
-        counter_based_regularization: enums.CounterBasedRegularizationDefinition | None = None,
-        cowclip_regularization: enums.CowClipDefinition | None = None,
+        ensemble_mode: definitions.EnsembleModeDefinition | None = None,
+        emainplace_mode: definitions.EmainplaceModeDefinition | None = None,
+        counter_based_regularization: definitions.CounterBasedRegularizationDefinition
+        | None = None,
+        cowclip_regularization: definitions.CowClipDefinition | None = None,
         pooling_mode: PoolingMode = PoolingMode.SUM,
         device: str | int | torch.device | None = None,
         bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
@@ -77,10 +86,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         stats_reporter_config: object = None,
         table_names: Sequence[str] | None = None,
         optimizer_state_dtypes: Mapping[str, SparseType] | None = None,
-        multipass_prefetch_config: enums.MultiPassPrefetchConfig | None = None,
-        global_weight_decay: enums.GlobalWeightDecayDefinition | None = None,
+        multipass_prefetch_config: definitions.MultiPassPrefetchConfig | None = None,
+        global_weight_decay: definitions.GlobalWeightDecayDefinition | None = None,
         uvm_host_mapped: bool = False,
-        extra_optimizer_config: enums.UserEnabledConfigDefinition | None = None,
+        extra_optimizer_config: definitions.UserEnabledConfigDefinition | None = None,
         tbe_input_multiplexer_config: object = None,
         embedding_table_index_type: torch.dtype = torch.int64,
         embedding_table_offset_type: torch.dtype = torch.int64,
@@ -120,7 +129,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             if asked:
                 raise SpecError(f"{name} is set, but tbegen sends no data elsewhere; leave it out")
 
-        extra = extra_optimizer_config or enums.UserEnabledConfigDefinition()
+        extra = extra_optimizer_config or definitions.UserEnabledConfigDefinition()
         self.use_rowwise_bias_correction = extra.use_rowwise_bias_correction
         self.use_writeback_bwd_prehook = extra.use_writeback_bwd_prehook
         self._writeback_first_feature_only = getattr(extra, "writeback_first_feature_only", False)
@@ -156,12 +165,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         )
         self._follow(self._recipe, learning_rate)
         self._emainplace_mode = passes.schedule(
-            emainplace_mode or enums.EmainplaceModeDefinition(), "emainplace_mode"
+            emainplace_mode or definitions.EmainplaceModeDefinition(), "emainplace_mode"
         )
         self._ensemble_mode = passes.schedule(
-            ensemble_mode or enums.EnsembleModeDefinition(), "ensemble_mode"
+            ensemble_mode or definitions.EnsembleModeDefinition(), "ensemble_mode"
         )
-        counter = counter_based_regularization or enums.CounterBasedRegularizationDefinition()
+        counter = counter_based_regularization or definitions.CounterBasedRegularizationDefinition()
         self._max_counter_update_freq = counter.max_counter_update_freq
         self._refuse_misfits()
 
@@ -199,11 +208,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             self._begin_step()
             output = self._pool(request, feature_requires_grad)
             if self.optimizer_args.gradient_clipping:
-                output = routing.clip_gradient(output, self.optimizer_args.max_gradient)
+                output = gradient_options.clip_gradient(output, self.optimizer_args.max_gradient)
         if vbe_output is None and vbe_output_offsets is None:
             return output
         dims = [self.dims[table] for table in self.feature_table_map]
-        return routing.write_into(vbe_output, vbe_output_offsets, output, sizes, dims)
+        return shared_output.write_into(vbe_output, vbe_output_offsets, output, sizes, dims)
 
     def prepare_inputs(
         self,
@@ -246,12 +255,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         if self._core and not (
             decays
             or self.use_writeback_bwd_prehook
-            or routing.masks_weights(request, feature_requires_grad)
+            or gradient_options.masks_weights(request, feature_requires_grad)
         ):
             return guard.look_up(self._look_up, request)
 
         # The rest indexes tensors by the ids or the offsets, so these are checked first.
-        request = routing.mask_weights(guard, guard.repaired(request), feature_requires_grad)
+        request = gradient_options.mask_weights(
+            guard, guard.repaired(request), feature_requires_grad
+        )
         if not self._core:
             joint_ids = guard.joint_ids(request, self.hash_size_cumsum)
             output: Tensor = self._unfused(self.weights_dev, request, joint_ids)
@@ -260,7 +271,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             left = self._missed_decay(guard.joint_ids(request, self.hash_size_cumsum))
             return self._look_up_apart(request.scaled(left), request)
         if self.use_writeback_bwd_prehook:
-            first = routing.first_occurrences(guard, request, self._writeback_first_feature_only)
+            first = gradient_options.first_occurrences(
+                guard, request, self._writeback_first_feature_only
+            )
             if not self.is_nobag:
                 return self._look_up_apart(request, request.scaled(first.float()))
             rows = self._look_up(request)
@@ -281,7 +294,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             value = self._look_up(for_value)
         if not torch.is_grad_enabled():
             return value
-        return routing.substitute(self._look_up(for_gradient), value)
+        return gradient_options.substitute(self._look_up(for_gradient), value)
 
     def _refuse_misfits(self) -> None:
         if unread := sorted(set(range(len(self.dims))) - set(self.feature_table_map)):
