@@ -5,6 +5,10 @@
 namespace tbegen {
 namespace {
 
+// These repeat the limits in tbegen/spec.
+constexpr size_t kMaxTables = 100'000;
+constexpr size_t kMaxFeatures = 100'000;
+
 uint64_t fnv1a(const std::string& text) {
   uint64_t hash = 0xCBF29CE484222325;
   for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001B3;
@@ -22,6 +26,10 @@ void* memory_of(const Tensor& tensor, Dtype dtype, const Shape& shape, Device de
   if (!tensor.is_contiguous() || !storage_covers(tensor)) {
     refuse("'", what, "' of table '", table,
            "' is not contiguous, or its storage was freed; pass a contiguous tensor");
+  }
+  if (!is_aligned(tensor)) {
+    refuse("'", what, "' of table '", table,
+           "' starts at an address that its dtype does not allow; pass a clone");
   }
   return tensor.data_ptr();
 }
@@ -127,6 +135,10 @@ TableSet::TableSet(const Library& library, TableArguments given)
     : library(library), arguments(std::move(given)) {
   const size_t count = arguments.weights.size();
   if (count == 0) refuse("weights is empty; pass a list of one or more tables");
+  if (count > kMaxTables || arguments.feature_table_map.size() > kMaxFeatures) {
+    refuse("a call takes at most ", kMaxTables, " tables and ", kMaxFeatures,
+           " features; split them between calls");
+  }
   require_one_each("padding_idx", arguments.padding_idx.size(), count);
   require_one_each("first_ids", arguments.first_ids.size(), count);
   require_one_each("row_keys", arguments.row_keys.size(), count);

@@ -51,6 +51,10 @@ bool storage_covers(const Tensor& tensor) {
   return tensor.numel() == 0 || (last + 1) * size_of(dtype_of(tensor)) <= bytes;
 }
 
+bool is_aligned(const Tensor& tensor) {
+  return uintptr_t(tensor.data_ptr()) % size_of(dtype_of(tensor)) == 0;
+}
+
 Tensor allocate(const Shape& shape, Dtype dtype, Device device) {
   Shape strides(shape.size(), 1);
   for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];

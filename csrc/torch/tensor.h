@@ -28,6 +28,8 @@ bool has_shape(const Tensor&, const Shape&);
 
 // False if the storage was shrunk or freed under the tensor.
 bool storage_covers(const Tensor&);
+// False for some tensors from torch.frombuffer.
+bool is_aligned(const Tensor&);
 
 // `shape` has at least one dimension.
 Tensor allocate(const Shape&, Dtype, Device);

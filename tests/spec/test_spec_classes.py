@@ -8,7 +8,7 @@ import torch
 from tbegen import Optimizer, PerElement, PerRow, Signature, Table
 from tbegen.errors import SpecError
 from tbegen.spec.optimizer import declaration
-from tbegen.spec.table import table_names
+from tbegen.spec.table import named_tables
 
 
 class Mode(enum.Enum):
@@ -58,9 +58,10 @@ def test_tables_take_any_kind_of_integer_and_count_padding_from_the_end():
 
 
 def test_unnamed_tables_are_numbered_and_names_may_not_repeat():
-    assert table_names([None, "", None]) == ("table_0", "", "table_2")
+    named = named_tables([Table(1, 1, name) for name in (None, "", None)], Table)
+    assert [table.name for table in named] == ["table_0", "", "table_2"]
     with pytest.raises(SpecError, match="2 tables are named 'table_1'"):
-        table_names(["table_1", None])
+        named_tables([Table(1, 1, "table_1"), Table(1, 1)], Table)
 
 
 @pytest.mark.parametrize(

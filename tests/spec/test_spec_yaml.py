@@ -1,12 +1,13 @@
-import contextlib
+import json
 import math
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from fuzzing import damaged_bytes, damaged_data, fuzzed
 from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from tbegen import Signature
 from tbegen.errors import SpecError
@@ -226,13 +227,16 @@ def test_a_fault_in_a_users_file_is_placed(write, code, message):
 PIECES = [*"[]{}:,-?&*!|>'\"#%\\\n\t ", "\x85", "a", "1", "null", "---", "%YAML 3.0\n", '"\\U9']
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 12), st.sampled_from(PIECES))))
-def test_a_mangled_spec_raises_nothing_but_a_spec_error(tmp_path_factory, edits):
-    text = VERSION_1.read_text()
-    for start, length, piece in edits:
-        text = text[:start] + piece + text[start + length :]
-    path = tmp_path_factory.getbasetemp() / "mangled.yaml"
-    path.write_bytes(text.encode())
-    with contextlib.suppress(SpecError):
-        assert all(isinstance(signature, Signature) for signature in load_signatures(path))
+@fuzzed(300)
+def test_a_damaged_spec_is_read_or_refused_with_its_name(write, data):
+    content = VERSION_1.read_bytes()
+    if data.draw(st.booleans()):
+        content = data.draw(damaged_bytes(content, [piece.encode() for piece in PIECES]))
+    else:
+        plain = YAML(typ="safe").load(content)
+        formats = {"optimizer": "none", "dims": [4, 8], "formats": {"int8": [4, 8], "fp8": 4}}
+        content = json.dumps(data.draw(damaged_data(data.draw(st.sampled_from([plain, formats])))))
+    try:
+        assert all(isinstance(each, Signature) for each in load_signatures(write(content)))
+    except SpecError as error:
+        assert "spec.yaml:" in str(error)

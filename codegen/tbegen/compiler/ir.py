@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 import attrs
 
 REDUCTIONS = ("sum", "amax", "amin")
+MAX_OPERATIONS = 10_000
+"""Both of those that an update runs, and of those that it compiles to."""
 
 
 class Scope(enum.IntEnum):
@@ -78,6 +80,17 @@ class Program:
     def fields(self) -> set[str]:
         """The names of the row's fields that are read or written."""
         return {node.label for node in self.nodes() if node.op == "field"} | set(self.results)
+
+    def is_too_large(self) -> bool:
+        """Each pass over the row recomputes the element values that it needs: they count again."""
+        nodes = self.nodes()
+        size = sum(node.scope < Scope.ELEMENT for node in nodes if node.args)
+        for roots in (self.results.values(), *(n.args for n in nodes if n.op in REDUCTIONS)):
+            needed = ordered(roots, lambda node: node.scope is Scope.ELEMENT)
+            size += sum(node.scope is Scope.ELEMENT for node in needed if node.args)
+            if size > MAX_OPERATIONS:
+                return True
+        return False
 
     def digest(self) -> str:
         number = {node: index for index, node in enumerate(self.nodes())}

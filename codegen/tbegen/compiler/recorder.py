@@ -11,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tbegen.compiler import lowering
-from tbegen.compiler.ir import Graph, Node, Scope
+from tbegen.compiler.ir import MAX_OPERATIONS, Graph, Node, Scope
 from tbegen.compiler.refusals import PYTHON_NUMBER, Refusal, unsupported
 
-MAX_OPERATIONS = 10_000
 # Stands for a tensor that torch reads as a number, as in `alpha=-self.lr`.
 _FIRST_TOKEN = 0.7310585786300049
 _READS_VALUES = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_")

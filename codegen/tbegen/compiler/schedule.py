@@ -5,6 +5,7 @@ pass over the row and the stores are a last one. A pass recomputes the element v
 needs, so nothing as wide as a row is kept between passes.
 """
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -96,6 +97,7 @@ class _Writer:
         self.known = dict(known)
         self._scope = scope
         self._names = names
+        self._numbers = itertools.count()
         self._precedence: dict[Node, int] = {}
         roots = list(roots)
         users = ordered(roots, lambda node: node not in known)
@@ -139,8 +141,7 @@ class _Writer:
 
     def _name(self, node: Node) -> str:
         prefix = "x" if self._scope is Scope.ELEMENT else "r"
-        count = sum(bool(re.fullmatch(prefix + r"\d+", text)) for text in self.known.values())
-        self.known[node] = self._names.get(node, f"{prefix}{count}")
+        self.known[node] = self._names.get(node) or f"{prefix}{next(self._numbers)}"
         return self.known[node]
 
     def _text(self, node: Node, precedence: int = 0) -> str:

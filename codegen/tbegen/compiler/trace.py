@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from tbegen.compiler.ir import Graph, Program, Scope
+from tbegen.compiler.ir import MAX_OPERATIONS, Graph, Program, Scope
 from tbegen.compiler.recorder import NumberGuard, Recorder
 from tbegen.compiler.refusals import SELF_IS_FIXED, Refusal, explain
+from tbegen.interrupts import uninterrupted
 from tbegen.spec import Optimizer, PerRow, Row
 from tbegen.spec.optimizer import declaration, with_values
 
@@ -47,13 +48,19 @@ class _TracedRow(Row):
 def trace(optimizer: Optimizer, dim: int, graph: Graph) -> Program:
     counts = [count for count in _ROW_COUNTS if count != dim][:2]
     try:
-        with _plain_modes():
+        # Ctrl-C between two of these modes would leave one on. The update may never end, though.
+        with uninterrupted(second_stops=True), _plain_modes():
             first, second = (_trace_once(optimizer, rows, dim, graph) for rows in counts)
         if first != second:
             raise Refusal(
                 "it gave two different formulas in two runs; do not use the number of rows "
                 "(shape[0], len, numel), random numbers, Python values that it changes, or "
                 "torch.tensor([...]) of float fields"
+            )
+        if first.is_too_large():
+            raise Refusal(
+                f"it compiles to more than {MAX_OPERATIONS:,} operations, since each reduction "
+                "repeats those that lead to it; shorten it, or use fewer reductions"
             )
     except Exception as error:
         raise explain(error, optimizer) from None

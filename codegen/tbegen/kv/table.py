@@ -1,7 +1,7 @@
 """What a key-value table is, and how its rows are laid out."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -9,7 +9,6 @@ import torch
 
 from tbegen.compiler import Plan
 from tbegen.errors import SpecError
-from tbegen.spec.table import table_names
 from tbegen.spec.validation import MAX_DIM, dtype_name, one_of, whole_number
 
 FIRST_VALUES_VERSION = 1
@@ -38,14 +37,6 @@ class KeyValueTable:
         for name, most in (required | optional).items():
             if name in required or getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1, most))
-
-
-def named_tables(tables: Iterable[KeyValueTable]) -> tuple[KeyValueTable, ...]:
-    given = list(tables) if isinstance(tables, Iterable) else []
-    if not given or not all(isinstance(table, KeyValueTable) for table in given):
-        raise SpecError(f"tables is {tables!r:.200}; pass a list of one or more KeyValueTable")
-    names = table_names(table.name for table in given)
-    return tuple(attrs.evolve(t, name=name) for t, name in zip(given, names, strict=True))
 
 
 def first_values_key(seed: int, table: KeyValueTable) -> int:

@@ -3,33 +3,36 @@
 import operator
 from collections.abc import Iterable, Sequence
 
-import attrs
 import torch
 
 from tbegen.errors import SpecError
-from tbegen.spec import Signature, Table
+from tbegen.spec import Signature, Table, table
 from tbegen.spec.engine import Batch
-from tbegen.spec.table import table_names
-from tbegen.spec.validation import whole_number
+from tbegen.spec.validation import MAX_FEATURES, limited_list, whole_number
 
 
 def named_tables(tables: Iterable[Table]) -> tuple[Table, ...]:
-    given = list(tables) if isinstance(tables, Iterable) else []
-    if not given or not all(isinstance(table, Table) for table in given):
-        raise SpecError(f"tables is {tables!r:.200}; pass a list of one or more tbegen.Table")
-    names = table_names(table.name for table in given)
-    return tuple(attrs.evolve(t, name=name) for t, name in zip(given, names, strict=True))
+    return table.named_tables(tables, Table)
 
 
 def feature_tables(feature_table_map: Iterable[int] | None, tables: int) -> tuple[int, ...]:
     if feature_table_map is None:
         return tuple(range(tables))
-    given = list(feature_table_map) if isinstance(feature_table_map, Iterable) else []
+    remedy = "split the features between modules"
+    given = limited_list("feature_table_map", feature_table_map, MAX_FEATURES, remedy)
     if not given:
         raise SpecError(
             f"feature_table_map is {feature_table_map!r}; list each feature's table, or pass None"
         )
     return tuple(whole_number("a member of feature_table_map", t, 0, tables - 1) for t in given)
+
+
+def table_index(names: Sequence[str | None], wanted: str | int) -> int:
+    if wanted in names:
+        return names.index(str(wanted))
+    if not isinstance(wanted, str) and wanted in range(-len(names), len(names)):
+        return int(wanted) % len(names)
+    raise SpecError(f"there is no table {wanted!r}; use an index or one of {names!r:.300}")
 
 
 def require_trainable(signature: Signature) -> None:

@@ -6,8 +6,6 @@ Everything here is a function rather than a method, so that no name is taken fro
 import enum
 import functools
 import inspect
-import math
-import numbers
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +15,7 @@ import torch
 
 from tbegen.errors import SpecError
 from tbegen.spec.state import State
+from tbegen.spec.validation import is_number
 
 RESERVED_NAMES = ("weight", "grad", "step", "update", "params")
 MAX_HYPERPARAMETERS = 64
@@ -111,7 +110,7 @@ def check_optimizer(optimizer: object) -> None:
         if not hasattr(optimizer, name):
             raise _mistake(cls, f"field {name!r} was never set; leave __init__ to attrs")
         value = getattr(optimizer, name)
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+        if not is_number(value):
             raise SpecError(f"{cls.__name__}.{name} is {value!r}; use a number")
         object.__setattr__(optimizer, name, float(value))
     for name, kind in declared.options.items():

@@ -1,6 +1,6 @@
 """Everything that is fixed when a library is compiled."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import attrs
@@ -11,9 +11,12 @@ from tbegen.spec.optimizer import Optimizer, check_optimizer, declaration, optio
 from tbegen.spec.row_format import row_format
 from tbegen.spec.validation import (
     MAX_DIM,
+    MAX_TABLES,
+    MAX_WIDTHS,
     dtype_name,
     is_dtype,
     is_flag,
+    limited_list,
     one_of,
     require_choice,
     whole_number,
@@ -41,15 +44,25 @@ def describe_optimizer(optimizer: Optimizer | None) -> dict[str, Any] | None:
 
 
 def _members(name: str, values: object, example: str) -> list[Any]:
-    members = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
-    if not members:
+    members = limited_list(name, values, MAX_TABLES, "name each one once")
+    if not members or isinstance(values, str):
         raise SpecError(f"{name} is {values!r}; use a list that is not empty, such as {example}")
     return members
 
 
 def _dims(values: Iterable[int]) -> tuple[int, ...]:
     dims = _members("dims", values, "[64, 17]")
-    return tuple(sorted({whole_number("a member of dims", dim, 1, MAX_DIM) for dim in dims}))
+    distinct = {whole_number("a member of dims", dim, 1, MAX_DIM) for dim in dims}
+    _require_few("distinct widths", distinct)
+    return tuple(sorted(distinct))
+
+
+def _require_few(what: str, widths: Sized) -> None:
+    if len(widths) > MAX_WIDTHS:
+        raise SpecError(
+            f"there are more than {MAX_WIDTHS} {what}, and each has kernels of its own; use "
+            "fewer, or split them between modules or specs"
+        )
 
 
 def _targets(values: Iterable[str]) -> tuple[str, ...]:
@@ -72,7 +85,9 @@ def _formats(values: object, dims: tuple[int, ...]) -> tuple[tuple[str, int], ..
         if isinstance(member, list | tuple) and len(member) == 2:
             pairs.add((row_format(member[0]).name, whole_number("a dim", member[1], 1, MAX_DIM)))
         else:
-            pairs |= {(row_format(member).name, dim) for dim in dims}
+            name = row_format(member).name
+            pairs |= {(name, dim) for dim in dims}
+        _require_few("pairs of a format and a width", pairs)
     if (paired := {dim for _, dim in pairs}) != set(dims):
         raise SpecError(f"formats has the dims {sorted(paired)}; give it those of dims, {[*dims]}")
     return tuple(sorted(pairs))

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import TypeVar
 
 import attrs
 
 from tbegen.errors import SpecError
-from tbegen.spec.validation import MAX_DIM, MAX_ROWS, whole_number
+from tbegen.spec.validation import MAX_DIM, MAX_ROWS, MAX_TABLES, limited_list, whole_number
+
+_TableT = TypeVar("_TableT")
 
 
 def _rows(value: int) -> int:
@@ -34,10 +37,14 @@ class Table:
             object.__setattr__(self, "padding_idx", index % self.rows)
 
 
-def table_names(given: Iterable[str | None]) -> tuple[str, ...]:
-    """Each table's name, with `table_<index>` for those that have none."""
-    names = tuple(f"table_{index}" if name is None else name for index, name in enumerate(given))
+def named_tables(tables: Iterable[_TableT], kind: type[_TableT]) -> tuple[_TableT, ...]:
+    """A module's tables, with the name `table_<index>` for those that have none."""
+    given = limited_list("tables", tables, MAX_TABLES, "split them between modules")
+    if not given or not all(isinstance(table, kind) for table in given):
+        wanted = "tbegen.Table" if kind is Table else kind.__name__
+        raise SpecError(f"tables is {tables!r:.200}; pass a list of one or more {wanted}")
+    names = [f"table_{i}" if table.name is None else table.name for i, table in enumerate(given)]
     for name, count in Counter(names).items():
         if count > 1:
             raise SpecError(f"{count} tables are named {name!r}; give each a name of its own")
-    return names
+    return tuple(attrs.evolve(table, name=name) for table, name in zip(given, names, strict=True))

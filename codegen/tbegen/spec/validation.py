@@ -1,7 +1,10 @@
 """Field checks that the spec classes share."""
 
+import itertools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import attrs
@@ -11,6 +14,9 @@ from tbegen.errors import SpecError
 
 MAX_DIM = 65_536
 MAX_ROWS = 2**32 - 1
+MAX_TABLES = 100_000
+MAX_FEATURES = 100_000
+MAX_WIDTHS = 512
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -44,6 +50,22 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     if number is None or not low <= number <= high:
         raise SpecError(f"{name} is {value!r}; use a whole number from {low:,} to {high:,}")
     return number
+
+
+def is_number(value: object) -> bool:
+    """Whether a float can hold it. NaN and bools do not count."""
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+    except OverflowError:
+        return False
+
+
+def limited_list(name: str, values: object, most: int, remedy: str) -> list[Any]:
+    """The members, or none if `values` is not iterable. A generator is not read past the limit."""
+    members = list(itertools.islice(values, most + 1)) if isinstance(values, Iterable) else []
+    if len(members) > most:
+        raise SpecError(f"{name} has more than {most:,} members; {remedy}")
+    return members
 
 
 is_flag = one_of((False, True))
