@@ -13,17 +13,21 @@ from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.errors import SpecError
+from tbegen.interrupts import uninterrupted
 from tbegen.kv import checkpoint
 from tbegen.kv.engine import KeyValueEngine, host_ids
+from tbegen.kv.part import Saved
 from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
-from tbegen.kv.table import KeyValueTable, named_tables
+from tbegen.kv.table import KeyValueTable
 from tbegen.nn import arguments, memory
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import FusedLookup
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.spec import Optimizer, Signature
 from tbegen.spec.engine import Engine
+from tbegen.spec.table import named_tables
 from tbegen.spec.validation import whole_number
+from tbegen.toolchain import library_for
 
 _Self = TypeVar("_Self", bound="KeyValueEmbedding")
 
@@ -38,6 +42,8 @@ class _Attached(LazyEngine):
         self._by_id = engine
 
     def _make(self) -> Engine:
+        if self._backend != "reference":
+            library_for(self.plan)  # here Ctrl-C can stop a build, which it cannot within a step
         return self._by_id
 
 
@@ -65,7 +71,7 @@ class KeyValueEmbedding(torch.nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        named = named_tables(tables)
+        named = named_tables(tables, KeyValueTable)
         features = arguments.feature_tables(feature_table_map, len(named))
         seed = whole_number("seed", seed, -(2**63), 2**63 - 1)
         evict_every = whole_number("evict_every", evict_every, 1, 2**31 - 1)
@@ -113,7 +119,8 @@ class KeyValueEmbedding(torch.nn.Module):
         )
         with engine.lock:
             engine.is_training, engine.keeps_graph = self.training, torch.is_grad_enabled()
-            return self._fused(batch) if engine.keeps_graph else engine.lookup(batch)
+            look_up = self._fused if engine.keeps_graph else self._fused.engine.get().lookup
+            return look_up(batch)
 
     @_disable_dynamo
     def prefetch(
@@ -145,6 +152,7 @@ class KeyValueEmbedding(torch.nn.Module):
         with self._engine.lock:
             return {name: self._read(index, ids, name) for name in self._fused.engine.plan.states}
 
+    @uninterrupted()
     def write(self, table: str | int, ids: torch.Tensor, rows: torch.Tensor) -> None:
         """Set rows, adding those that are new. State is kept. Of equal ids, the last wins."""
         index, ids = self._index_of(table), host_ids("ids", ids)
@@ -160,17 +168,20 @@ class KeyValueEmbedding(torch.nn.Module):
         with self._changing():
             self._engine.native("write", index, ids, len(ids), rows, self._engine.clock[0])
 
+    @uninterrupted()
     def delete(self, table: str | int, ids: torch.Tensor) -> None:
         """Remove the rows of these ids, where they have any."""
         index, ids = self._index_of(table), host_ids("ids", ids)
         with self._changing():
             self._engine.native("erase", index, ids, len(ids))
 
+    @uninterrupted()
     def evict(self) -> int:
         """Apply `max_age` and `min_count` now. Returns the number of rows that they removed."""
         with self._changing():
             return self._engine.evict(expire=True)
 
+    @uninterrupted()
     def stats(self) -> dict[str, Any]:
         """Totals, and under "tables" each table's share, by name."""
         engine = self._engine
@@ -182,14 +193,14 @@ class KeyValueEmbedding(torch.nn.Module):
         totals["bytes"] += totals["queue_bytes"] + totals["rocksdb_bytes"]
         return {**totals, "step": engine.clock[0], "tables": tables}
 
+    @uninterrupted()
     def flush(self) -> None:
         """Wait for pending work and raise its errors. A RocksDBStore then has every row on disk."""
         with self._releasing():
             self._engine.wait()
 
-    def save(
-        self, folder: str | os.PathLike[str], *, incremental: bool = False
-    ) -> checkpoint.Saved:
+    @uninterrupted(second_stops=True)
+    def save(self, folder: str | os.PathLike[str], *, incremental: bool = False) -> Saved:
         """Write a checkpoint, which replaces the folder's earlier one only once it is whole.
 
         If `incremental`, and the folder holds the checkpoint that this module last saved or loaded,
@@ -198,6 +209,7 @@ class KeyValueEmbedding(torch.nn.Module):
         with self._releasing():
             return checkpoint.save(self._engine, Path(folder).expanduser(), incremental)
 
+    @uninterrupted(second_stops=True)
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Replace all rows, the step and the seed. The checkpoint is verified first."""
         with self._changing(to_load=True):
@@ -210,11 +222,13 @@ class KeyValueEmbedding(torch.nn.Module):
         """
         self._engine.close(discard)
 
+    @uninterrupted()
     def freeze(self, table: str | int) -> None:
         """Stop training a table and adding rows to it. It is still looked up; no row expires."""
         with self._engine.settled():
             self._engine.frozen.add(self._index_of(table))
 
+    @uninterrupted()
     def unfreeze(self, table: str | int) -> None:
         with self._engine.settled():
             self._engine.frozen.discard(self._index_of(table))
@@ -238,6 +252,7 @@ class KeyValueEmbedding(torch.nn.Module):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @uninterrupted()
     def _read(
         self, table: int, ids: torch.Tensor, name: str, out: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -275,12 +290,7 @@ class KeyValueEmbedding(torch.nn.Module):
                 yield
 
     def _index_of(self, table: str | int) -> int:
-        names = [table.name for table in self._engine.tables]
-        if table in names:
-            return names.index(str(table))
-        if not isinstance(table, str) and table in range(-len(names), len(names)):
-            return int(table) % len(names)
-        raise SpecError(f"there is no table {table!r}; use an index or one of {names!r:.300}")
+        return arguments.table_index([each.name for each in self._engine.tables], table)
 
     def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
         if device.type == "meta":
@@ -292,6 +302,7 @@ class KeyValueEmbedding(torch.nn.Module):
         self._fused = FusedLookup(attached, self.optimizer, self._engine.frozen)
         self._device = device
 
+    @uninterrupted()
     def _apply(
         self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
     ) -> _Self:

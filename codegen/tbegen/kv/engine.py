@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tbegen.compiler import Plan
+from tbegen.interrupts import uninterrupted
 from tbegen.kv import native
 from tbegen.kv.files import StoreError
 from tbegen.kv.placement import InPlace, Placed, Staged
@@ -99,6 +100,7 @@ class KeyValueEngine:
         for index, table in enumerate(self.tables):
             self.native("set_key", index, first_values_key(seed, table))
 
+    @uninterrupted()
     def lookup(self, batch: Batch) -> torch.Tensor:
         with self.settled():
             if len(self._held) >= _MOST_HELD:
@@ -114,11 +116,13 @@ class KeyValueEngine:
                 if not must_hold:
                     self._release()
 
+    @uninterrupted()
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         with self.settled():
             engine, (rows,) = self._placement.prepare([self._for_update(batch)], to_update=False)
             return engine.sample_weight_gradient(rows, grad)
 
+    @uninterrupted()
     def update(
         self,
         lookups: Sequence[tuple[Batch, torch.Tensor]],
@@ -134,6 +138,7 @@ class KeyValueEngine:
             self._step += 1
             self._expiry_is_due = self._step % self._evict_every == 0
 
+    @uninterrupted()
     def wait(self) -> None:
         with self.settled(release=True):
             self.store.flush(*self.clock)
@@ -146,7 +151,10 @@ class KeyValueEngine:
 
     @contextlib.contextmanager
     def settled(self, *, release: bool = False, to_load: bool = False) -> Iterator[None]:
-        """Exclusive use, once the last update and the evictions after it are in the store."""
+        """Exclusive use, once the last update and the evictions after it are in the store.
+
+        The caller holds Ctrl-C back.
+        """
         with self.lock:
             self._require_usable(to_load)
             if self._is_updating:
@@ -166,6 +174,7 @@ class KeyValueEngine:
         self.evicted += evicted
         return evicted
 
+    @uninterrupted()
     def close(self, discard: bool = False) -> None:
         with self.lock:
             if self._is_closed:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tbegen.errors import TbegenError
+from tbegen.spec import forms
 
 
 class StoreError(TbegenError, RuntimeError):
@@ -66,7 +67,7 @@ def write_record(path: Path, version: int, body: Mapping[str, Any]) -> None:
     sync_folder(path.parent)
 
 
-def read_record(path: Path, version: int) -> dict[str, Any]:
+def read_record(path: Path, version: int, form: Mapping[str, object]) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
         if record["version"] != version:
@@ -74,9 +75,12 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
                 f"{path} has format version {record['version']!r}, and this tbegen reads version "
                 f"{version}; upgrade tbegen"
             )
-        if record["sha256"] == _checksum(record["body"]):
-            return dict(record["body"])
-    except (ValueError, KeyError, TypeError):
+        body = record["body"]
+        if record["sha256"] == _checksum(body):
+            if problem := forms.misfit(body, form, "its body"):
+                raise StoreError(f"{path} is corrupt: {problem}; restore it from a copy")
+            return dict(body)
+    except (ValueError, KeyError, TypeError, RecursionError):
         pass
     raise StoreError(f"{path} is truncated or corrupt; restore it from a copy")
 

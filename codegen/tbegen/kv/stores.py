@@ -14,12 +14,21 @@ from tbegen.errors import SpecError
 from tbegen.kv import files, native
 from tbegen.kv.files import StoreError
 from tbegen.kv.table import KeyValueTable, require_schema, row_columns, schema
+from tbegen.spec import forms
 from tbegen.spec.validation import is_flag, whole_number
 
 VERSION = 1
 _RECORD = "tbegen-store.json"
 _UNFINISHED = "tbegen-store.creating"
 _MIB = 1 << 20
+_FORM = {
+    "schema": dict,
+    "seed": forms.INT64,
+    "step": forms.STEP,
+    "writes": forms.COUNT,
+    "generation": range(1 << 24),
+    "rows": [range(2**62)],
+}
 
 
 def _between(low: int, high: int) -> Any:
@@ -132,8 +141,10 @@ class OpenStore:
             folder.mkdir(parents=True, exist_ok=True)
             resources.enter_context(files.locked(folder))
             if (folder / _RECORD).exists():
-                self._record = files.read_record(folder / _RECORD, VERSION)
+                self._record = files.read_record(folder / _RECORD, VERSION, _FORM)
                 require_schema(self.schema, self._record["schema"], f"the store in {folder}")
+                if len(self._record["rows"]) != len(self.schema["tables"]):
+                    raise StoreError(f"{folder / _RECORD} is corrupt; restore it from a copy")
                 if self._record["seed"] != seed:
                     raise SpecError(
                         f"the store in {folder} was made with seed={self._record['seed']}, not "

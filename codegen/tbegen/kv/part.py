@@ -1,0 +1,137 @@
+"""The files that hold a checkpoint's rows, each a stream of chunks. See docs/key-value.md."""
+
+import hashlib
+import os
+import re
+import struct
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import attrs
+
+from tbegen.kv import files
+from tbegen.kv.files import StoreError
+from tbegen.kv.native import NativeStore
+from tbegen.spec import forms
+
+NAME = re.compile(r"rows-[0-9a-f]{32}\.bin")
+FORM = {"name": NAME, "bytes": forms.COUNT, "sha256": str}
+"""Of a part's entry in the manifest."""
+
+_CHUNK = struct.Struct("<IIQ")  # kind, table, count
+_DELETIONS, _ROWS, _SIGHTINGS = range(3)
+_BLOCK_BYTES = 2 << 20
+
+
+@attrs.frozen
+class Saved:
+    """What one call of `save` wrote."""
+
+    incremental: bool
+    rows: int
+    deletions: int
+    bytes: int
+
+
+def new_name() -> str:
+    return f"rows-{uuid.uuid4().hex}.bin"
+
+
+def write(store: NativeStore, path: Path, incremental: bool) -> tuple[dict[str, Any], Saved]:
+    checksum, counts = hashlib.sha256(), [0, 0, 0]
+    with path.open("xb") as file:
+        for kind, table, count, contents in _contents(store, incremental):
+            counts[kind] += count
+            for data in (memoryview(_CHUNK.pack(kind, table, count)), *contents):
+                checksum.update(data)
+                file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+        size = file.tell()
+    files.sync_folder(path.parent)
+    entry = {"name": path.name, "bytes": size, "sha256": checksum.hexdigest()}
+    return entry, Saved(incremental, counts[_ROWS], counts[_DELETIONS], size)
+
+
+def has_size(folder: Path, entry: Mapping[str, Any]) -> bool:
+    path = folder / entry["name"]
+    return bool(path.is_file() and path.stat().st_size == entry["bytes"])
+
+
+def verify(store: NativeStore, folder: Path, entry: Mapping[str, Any]) -> None:
+    """Raises whatever `read` would, without touching the store."""
+    path, checksum = folder / entry["name"], hashlib.sha256()
+    if not path.is_file():
+        problem = "is missing"
+    elif not has_size(folder, entry):
+        problem = f"is truncated or corrupt: it has {path.stat().st_size} bytes of {entry['bytes']}"
+    else:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                checksum.update(block)
+            if checksum.hexdigest() == entry["sha256"]:
+                for _, _, sizes in _headers(store, file):
+                    file.seek(sum(sizes), os.SEEK_CUR)
+                return
+        problem = "is corrupt: its checksum is wrong"
+    raise StoreError(
+        f"{path} {problem}; nothing was loaded, so restore it or use another checkpoint"
+    )
+
+
+def read(store: NativeStore, path: Path, is_last: bool) -> None:
+    with path.open("rb") as file:
+        for kind, table, sizes in _headers(store, file):
+            contents = list(map(bytearray, sizes))
+            if list(map(file.readinto, contents)) != sizes:
+                raise _malformed(file)
+            if kind == _ROWS:
+                store.restore_rows(table, *contents)
+            elif kind == _DELETIONS:
+                store.restore_deletions(table, *contents)
+            elif is_last:  # each part has all the candidates
+                store.restore_sightings(table, *contents)
+
+
+def _headers(store: NativeStore, file: BinaryIO) -> Iterator[tuple[int, int, list[int]]]:
+    """Each chunk's kind, table and sizes of contents, which the caller reads or skips."""
+    length = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    while header := file.read(_CHUNK.size):
+        if len(header) < _CHUNK.size:
+            raise _malformed(file)
+        kind, table, count = _CHUNK.unpack(header)
+        if kind > _SIGHTINGS or table >= len(store.columns):
+            raise _malformed(file)
+        widths = {_DELETIONS: [8], _ROWS: [8, store.saved_row_bytes(table)], _SIGHTINGS: [16]}
+        sizes = [count * width for width in widths[kind]]
+        if not 0 < sum(sizes) <= length - file.tell():
+            raise _malformed(file)
+        yield kind, table, sizes
+
+
+def _malformed(file: BinaryIO) -> StoreError:
+    return StoreError(
+        f"{file.name} is malformed, or changed while it was read; restore it or use another "
+        "checkpoint"
+    )
+
+
+def _contents(
+    store: NativeStore, incremental: bool
+) -> Iterator[tuple[int, int, int, Sequence[memoryview]]]:
+    """The kind, table, count and contents of each."""
+
+    def split(kind: int, table: int, data: memoryview, size: int) -> Iterator[Any]:
+        for start in range(0, len(data), _BLOCK_BYTES):
+            block = data[start : start + _BLOCK_BYTES]
+            yield kind, table, len(block) // size, [block]
+
+    for table in range(len(store.columns)):
+        if incremental and (deleted := store.deletions(table)):
+            yield from split(_DELETIONS, table, deleted, 8)
+        for ids, rows in store.pages(table, changed_only=incremental):
+            yield _ROWS, table, len(ids) // 8, [ids, rows]
+        yield from split(_SIGHTINGS, table, store.sightings(table), 16)
