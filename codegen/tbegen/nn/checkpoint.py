@@ -1,12 +1,15 @@
 """The layout of a module's `state_dict`, and whether a checkpoint fits it."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard, cast
 
 import torch
 
+from tbegen.errors import SpecError
+from tbegen.spec import forms
 from tbegen.spec.engine import Storage
+from tbegen.spec.validation import is_number
 
 VERSION = 1
 
@@ -26,32 +29,70 @@ def mismatches(
 ) -> list[str]:
     """Why the given entries cannot be loaded. Missing and unexpected keys are not judged here."""
     version = given.get("version")
-    if isinstance(version, torch.Tensor) and version.numel() == 1 and version.item() != VERSION:
+    if _is_counter(version) and int(version) != VERSION:
         return [
-            f"{prefix}version is {version.item()}, and this tbegen reads checkpoints of version "
+            f"{prefix}version is {int(version)}, and this tbegen reads checkpoints of version "
             f"{VERSION}; upgrade tbegen"
         ]
-    problems = []
-    for key in (key for key in ours if key in given):
-        value, own = given[key], ours[key]
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            problem = f"is a {type(value).__name__} in the checkpoint; it must be a dense tensor"
-        elif value.shape != own.shape:
-            problem = (
-                f"has shape {list(value.shape)} in the checkpoint and {list(own.shape)} in the "
-                "module; build the module with the tables that were saved"
-            )
-        elif value.dtype != own.dtype:
-            problem = (
-                f"has dtype {value.dtype} in the checkpoint and {own.dtype} in the module; build "
-                "the module with the saved dtype, and cast it after loading"
-            )
-        elif not assign and value.is_meta != own.is_meta:
-            problem = "is on the meta device on one side only; pass assign=True, or use to_empty()"
-        else:
-            continue
-        problems.append(f"{prefix}{key} {problem}")
-    return problems
+    keys = [key for key in ours if key in given]
+    problems = {key: _mismatch(ours[key], given[key], assign) for key in keys}
+    if not any(problems.values()):
+        if _is_counter(step := given.get("step")) and int(step) not in forms.STEP:
+            problems["step"] = f"is {int(step)}, which no training gives; use another checkpoint"
+        if assign and not all(given[key].is_meta for key in keys):
+            problem = "is on the meta device, unlike other entries; give it values"
+            problems |= {key: problem for key in keys if given[key].is_meta}
+    return [f"{prefix}{key} {problem}" for key, problem in problems.items() if problem]
+
+
+def _mismatch(own: torch.Tensor, value: object, assign: bool) -> str | None:
+    if not _is_dense(value):
+        return f"is a {type(value).__name__} in the checkpoint; it must be a dense tensor"
+    if value.shape != own.shape:
+        return (
+            f"has shape {list(value.shape)} in the checkpoint and {list(own.shape)} in the "
+            "module; build the module with the tables that were saved"
+        )
+    if value.dtype != own.dtype:
+        return (
+            f"has dtype {value.dtype} in the checkpoint and {own.dtype} in the module; build "
+            "the module with the saved dtype, and cast it after loading"
+        )
+    if not assign and value.is_meta != own.is_meta:
+        return "is on the meta device on one side only; pass assign=True, or use to_empty()"
+    return None
+
+
+def _is_dense(value: object) -> TypeGuard[torch.Tensor]:
+    """A tensor whose storage was freed, as FSDP does, would crash torch's own copy."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    return not value.numel() or bool(value.untyped_storage().nbytes())
+
+
+def _is_counter(value: object) -> TypeGuard[torch.Tensor]:
+    return _is_dense(value) and value.dtype == torch.int64 and not (value.dim() or value.is_meta)
+
+
+def require_optimizer_layout(state_dict: Any, defaults: Mapping[str, object]) -> None:
+    """What torch's `Optimizer.load_state_dict`, and the reading of a group, take for granted."""
+    remedy = "pass what this optimizer's state_dict() gave"
+    form = {"state": Mapping, "param_groups": [{"params": [int]}]}
+    if problem := forms.misfit(state_dict, form, "state_dict"):
+        raise SpecError(f"{problem}; {remedy}")
+    for group in state_dict["param_groups"]:
+        for name, default in defaults.items():
+            if name in group and not _is_like(default, group[name]):
+                raise SpecError(f"the saved {name} is not like {default}; {remedy}")
+
+
+def _is_like(default: object, value: object) -> bool:
+    if isinstance(default, tuple):
+        is_as_long = isinstance(value, list | tuple) and len(value) == len(default)
+        return is_as_long and all(map(_is_like, default, cast(Sequence[object], value)))
+    if _is_dense(value) and value.numel() == 1 and not value.is_meta:
+        value = value.item()
+    return is_number(value)
 
 
 def caller_is_strict() -> bool:

@@ -11,13 +11,22 @@ import attrs
 import torch
 
 from tbegen.errors import SpecError, TbegenError
-from tbegen.spec import Signature, Table
+from tbegen.spec import Signature, Table, forms
 from tbegen.spec.engine import Storage
 from tbegen.spec.validation import DTYPES, dtype_name
 
 VERSION = 1
 
 _KEY = "tbegen.quantized"
+_FORM = {
+    "tables": [dict.fromkeys(attrs.fields_dict(Table), object)],
+    "formats": [str],
+    "pooling": str,
+    "feature_table_map": [int],
+    "output_dtype": str,
+    "on_bad_index": str,
+    "allow_pruned_ids": bool,
+}
 
 
 def write(path: str | os.PathLike[str], signature: Signature, storage: Storage) -> None:
@@ -62,28 +71,37 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         with safetensors.safe_open(path, framework="pt") as file:
             if _KEY not in (metadata := file.metadata() or {}):
                 raise SpecError(f"{path} holds no quantised tables; pass a file that `save` wrote")
-            fields: dict[str, Any] = json.loads(metadata[_KEY])
-            if (version := fields.pop("version")) != VERSION:
-                raise SpecError(
-                    f"{path} has version {version}, and this tbegen reads version {VERSION}; "
-                    "upgrade tbegen"
-                )
+            fields = _fields(path, metadata[_KEY])
             numbers = range(len(fields["tables"]))
             remappings: list[torch.Tensor] = [file.get_tensor(f"{i}.remapping") for i in numbers]
             return fields | {
-                "tables": [Table(**table) for table in fields["tables"]],
                 "rows": [file.get_tensor(f"{i}.rows") for i in numbers],
                 "index_remapping": [ids if ids.numel() else None for ids in remappings],
-                "output_dtype": DTYPES[fields["output_dtype"]],
             }
-    except (
-        safetensors.SafetensorError,
-        json.JSONDecodeError,
-        AttributeError,
-        KeyError,
-        TypeError,
-    ) as error:
-        raise SpecError(f"{path} is damaged ({error}); copy or save it again") from None
+    except safetensors.SafetensorError as error:
+        raise _damaged(path, error) from None
+
+
+def _fields(path: str | os.PathLike[str], text: str) -> dict[str, Any]:
+    try:
+        stored = json.loads(text)
+        version = stored["version"]
+        if version == VERSION:
+            if problem := forms.misfit(stored, _FORM, "its metadata"):
+                raise ValueError(problem)
+            return {key: stored[key] for key in _FORM} | {
+                "tables": [Table(**table) for table in stored["tables"]],
+                "output_dtype": DTYPES[stored["output_dtype"]],
+            }
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(path, error) from None
+    raise SpecError(
+        f"{path} has version {version}, and this tbegen reads version {VERSION}; upgrade tbegen"
+    )
+
+
+def _damaged(path: str | os.PathLike[str], error: Exception) -> SpecError:
+    return SpecError(f"{path} is damaged ({error}); copy or save it again")
 
 
 def _safetensors() -> ModuleType:

@@ -1,6 +1,6 @@
 """`SparseOptimizer`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -8,16 +8,20 @@ import torch
 
 from tbegen import compiler
 from tbegen.errors import SpecError
+from tbegen.interrupts import uninterrupted
 from tbegen.nn import checkpoint, memory
 from tbegen.nn.engines import BACKENDS, LazyEngine, target_for
 from tbegen.nn.param_groups import GroupReader, require_hyperparameters
-from tbegen.spec import Optimizer, Signature, Table
+from tbegen.spec import Optimizer, Signature, Table, forms
 from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import DTYPES, require_choice
 
 # In each param group, under keys that no field can have.
 _SEED, _VERSION = "tbegen.seed", "tbegen.version"
+_GROUP = {_VERSION: range(1, checkpoint.VERSION + 1), _SEED: forms.INT64}
+
+_Plans = dict[tuple[GroupReader, torch.dtype, torch.device], compiler.Plan]
 
 
 class SparseOptimizer(torch.optim.Optimizer):
@@ -42,12 +46,13 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._backend = backend
         self._base = GroupReader(optimizer)
         self._readers: list[GroupReader] = []
+        self._plans: _Plans = {}
         self._engines: dict[torch.Tensor, LazyEngine] = {}
         super().__init__(params, self._base.defaults())
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: vars(self)[key] for key in ("_template", "_backend", "_base", "_readers")}
-        return {**super().__getstate__(), **own, "_engines": {}}
+        return {**super().__getstate__(), **own, "_plans": {}, "_engines": {}}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -76,8 +81,9 @@ class SparseOptimizer(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     lookup = _as_lookup(parameter.grad, index, number)
                     updates.append((self._engine(number, index).get(), lookup, values))
-        for engine, lookup, values in updates:
-            engine.update([lookup], values, ())
+        with uninterrupted():
+            for engine, lookup, values in updates:
+                engine.update([lookup], values, ())
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,47 +91,51 @@ class SparseOptimizer(torch.optim.Optimizer):
             engine.wait()  # CUDA reports a gradient's bad row here
         return super().state_dict()
 
+    @uninterrupted()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's dtype, and checks that all of it fits first."""
+        checkpoint.require_optimizer_layout(state_dict, self._base.defaults())
         groups = state_dict["param_groups"]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             raise SpecError("the state_dict has other param groups; pass the same parameters")
         readers, states = [], {}
+        plans: _Plans = {}
         for number, (saved, own) in enumerate(zip(groups, self.param_groups, strict=True)):
-            if saved.get(_VERSION) != checkpoint.VERSION:
+            if problem := forms.misfit(saved, _GROUP, f"group {number} of the state_dict"):
                 raise SpecError(
-                    f"the state_dict has version {saved.get(_VERSION)}, not {checkpoint.VERSION}; "
-                    "load one that SparseOptimizer saved, in this tbegen or an earlier one"
+                    f"{problem}; load one that SparseOptimizer saved, in this tbegen or an "
+                    "earlier one"
                 )
             require_hyperparameters(self._base, saved)
             readers.append(GroupReader(self._base.changed(saved)))
             for index, (key, parameter) in enumerate(
                 zip(saved["params"], own["params"], strict=True)
             ):
-                if given := state_dict["state"].get(key):
-                    plan = self._plan(readers[-1], own, parameter)
+                given = state_dict["state"].get(key, {})
+                if not isinstance(given, Mapping) or given:
+                    plan = self._plan(plans, readers[-1], own, parameter)
                     place = f"parameter {index} of group {number}: "
                     states[parameter] = _fitted(given, plan, parameter, place)
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
-        self._readers, self._engines = readers, {}
+        self._readers, self._plans, self._engines = readers, plans, {}
 
     def _plan(
-        self, reader: GroupReader, group: dict[str, Any], like: torch.Tensor
+        self, plans: _Plans, reader: GroupReader, group: dict[str, Any], like: torch.Tensor
     ) -> compiler.Plan:
-        """One library for all of a group's widths."""
-        signature = attrs.evolve(
-            self._template,
-            optimizer=reader.optimizer,
-            dims=[p.shape[1] for p in group["params"] if p.dtype == like.dtype],
-            dtype=like.dtype,
-            output_dtype=like.dtype,
-            targets=[target_for(self._backend, like.device)],
-        )
-        for engine in self._engines.values():
-            if engine.plan.signature == signature:
-                return engine.plan
-        return compiler.plan(signature)
+        """One library for all of a group's widths. `plans` remembers it."""
+        key = (reader, like.dtype, like.device)
+        if key not in plans or like.shape[1] not in plans[key].signature.dims:
+            signature = attrs.evolve(
+                self._template,
+                optimizer=reader.optimizer,
+                dims={p.shape[1] for p in group["params"] if p.dtype == like.dtype},
+                dtype=like.dtype,
+                output_dtype=like.dtype,
+                targets=[target_for(self._backend, like.device)],
+            )
+            plans[key] = compiler.plan(signature)
+        return plans[key]
 
     def _engine(self, number: int, index: int) -> LazyEngine:
         group = self.param_groups[number]
@@ -133,7 +143,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         state, engine = self.state[parameter], self._engines.get(parameter)
         if engine and _is_current(engine, parameter, state):
             return engine
-        plan = self._plan(self._readers[number], group, parameter)
+        plan = self._plan(self._plans, self._readers[number], group, parameter)
         (rows, dim), device = parameter.shape, parameter.device
         if state:
             state.update({name: tensor.to(device) for name, tensor in state.items()})
@@ -173,17 +183,20 @@ def _new_state(
 
 
 def _fitted(
-    given: dict[str, Any], plan: compiler.Plan, parameter: torch.Tensor, place: str
+    given: object, plan: compiler.Plan, parameter: torch.Tensor, place: str
 ) -> dict[str, torch.Tensor]:
     """A copy of the saved state beside its parameter."""
     wanted = _new_state(plan, parameter, torch.device("meta"))
-    if given.keys() != wanted.keys():
+    if not isinstance(given, Mapping) or given.keys() != wanted.keys():
+        found = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
         raise SpecError(
-            f"{place}the saved state is {list(given)}, and this optimizer's is {list(wanted)}; "
-            "use the optimizer that saved it"
+            f"{place}the saved state is {found}, and this optimizer's is {list(wanted)}; use the "
+            "optimizer that saved it"
         )
     if problems := checkpoint.mismatches(wanted, given, place, assign=True):
         raise SpecError(problems[0])
+    if given["step"].is_meta and not parameter.is_meta:
+        raise SpecError(f"{place}the saved state is on the meta device; give it values")
     return {
         name: memory.allocate(value.shape, value.dtype, parameter.device).copy_(value)
         for name, value in given.items()

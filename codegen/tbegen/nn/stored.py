@@ -1,5 +1,6 @@
 """How a module holds tables that are neither buffers nor, when fused, parameters."""
 
+import bisect
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import torch
 
 from tbegen import compiler
 from tbegen.errors import SpecError
+from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint, memory, traced
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import FusedLookup
@@ -47,6 +49,7 @@ class StoredTables(torch.nn.Module):
         """Wait for pending work, and raise its errors."""
         self._engine.wait()
 
+    @uninterrupted()
     def reset_parameters(self) -> None:
         """Draw new weights, and start the optimizer's state and step again."""
         for tensor, initialise in self._initialisers(self._settled()):
@@ -74,6 +77,7 @@ class StoredTables(torch.nn.Module):
         arguments.require_trainable(signature)
         return compiler.plan(attrs.evolve(signature, targets=[target_for(self._backend, device)]))
 
+    @uninterrupted()
     def _attach(self, plan: compiler.Plan, storage: Storage) -> None:
         """Start to use these tensors. Everything that is set here is made again in a copy."""
         if self.tables is not None:
@@ -113,6 +117,7 @@ class StoredTables(torch.nn.Module):
         self.flush()
         return self._engine.storage
 
+    @uninterrupted()
     def _apply(self: _Self, fn: _Transform, recurse: bool = True) -> _Self:
         """Behind `.to()` and its kin. Tables and outputs follow a cast; the rest does not."""
         storage, signature = self._settled(), self.signature
@@ -144,6 +149,7 @@ class StoredTables(torch.nn.Module):
         for key, tensor in checkpoint.entries(self._settled()).items():
             destination[prefix + key] = tensor if keep_vars else tensor.detach()
 
+    @uninterrupted()
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -198,6 +204,8 @@ class StoredTables(torch.nn.Module):
             return memory.adopted(loaded.get(own, own), device)
 
         assigned = storage.map(replacement)
+        # Only parameters may be tied. An update would write any other shared memory twice.
+        assigned = _unshared(assigned, weights=self.tables is None)
         if self.tables is not None:
             for holder, weight in zip(holders(self.tables), assigned.weights, strict=True):
                 holder.weight = torch.nn.Parameter(weight, holder.weight.requires_grad)
@@ -221,3 +229,20 @@ class StoredTables(torch.nn.Module):
         for tensor in checkpoint.entries(storage).values():
             memory.advise_huge_pages(tensor)
         self._attach(self._plan(signature, storage.step.device), storage)
+
+
+def _unshared(storage: Storage, weights: bool) -> Storage:
+    """With a copy in place of each tensor that overlaps an earlier one."""
+    taken: list[tuple[int, int]] = []  # sorted ranges of addresses
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta or not tensor.numel():
+            return tensor
+        begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        place = bisect.bisect(taken, (end, 0))
+        if place and taken[place - 1][1] > begin:
+            return memory.allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+        taken.insert(place, (begin, end))
+        return tensor
+
+    return storage.map(own, weights)
