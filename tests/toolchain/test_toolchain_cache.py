@@ -1,6 +1,7 @@
 import errno
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -115,8 +116,9 @@ def test_a_build_that_is_killed_leaves_nothing_in_the_way(cache):
         ("*.so", lambda path: os.truncate(path, path.stat().st_size // 2)),
         ("*.so", Path.unlink),
         ("entry.json", lambda path: os.truncate(path, 40)),
+        ("entry.json", lambda path: path.write_text(path.read_text().replace("dims", "dimr"))),
     ],
-    ids=["truncated", "deleted", "bad record"],
+    ids=["truncated", "deleted", "bad record", "changed record"],
 )
 def test_a_damaged_entry_is_built_again(cache, monkeypatch, pattern, damage):
     built = build(plan(LOOKUP))
@@ -128,6 +130,32 @@ def test_a_damaged_entry_is_built_again(cache, monkeypatch, pattern, damage):
             find_or_build(plan(LOOKUP))
     assert find_or_build(plan(LOOKUP)) == built
     assert built.path.stat().st_size == len(whole)
+
+
+def test_a_runtime_that_lost_a_file_is_not_intact(cache):
+    """As when a cleaner of old files has been through the cache."""
+    runtime = next(filter(cache.intact, cache.runtimes.glob("core-*")))
+    next(runtime.rglob("CMakeCXXCompiler.cmake")).unlink()
+    assert cache.intact(runtime) is None
+
+
+def test_ctrl_c_stops_a_build_and_the_module_builds_again(cache):
+    script = """
+import os, signal, sys, torch, tbegen
+signal.signal(signal.SIGINT, signal.default_int_handler)
+module = tbegen.TableBatchedEmbedding([tbegen.Table(3, 4)], None)
+batch = torch.tensor([2]), torch.tensor([0, 1])
+try:
+    module(*batch)
+except KeyboardInterrupt:
+    print(*os.listdir(sys.argv[1]), "stopped")
+assert module(*batch)[0].equal(module.weights()[0][2])
+"""
+    victim = start("-c", script, cache.root / "work")
+    while victim.poll() is None and not any(cache.root.glob("work/*/build/build.ninja")):
+        time.sleep(0.01)
+    os.killpg(victim.pid, signal.SIGINT)  # as a terminal does
+    assert output_of(victim) == "stopped"
 
 
 def test_a_read_only_cache_serves_hits_and_explains_misses(cache):
@@ -165,15 +193,17 @@ def test_odd_paths(tmp_path, name):
     assert Path(python("-c", USE_LOOKUP, TBEGEN_CACHE_DIR=folder)).is_relative_to(folder)
 
 
-def test_a_path_that_cmake_cannot_take_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("TBEGEN_CACHE_DIR", str(tmp_path / "a;b"))
-    with pytest.raises(BuildError, match=r"CMake cannot build in .*';'"):
+@pytest.mark.parametrize("part", [";", '"', "$(", "${", "$ENV{", "\r"])
+def test_a_path_that_cmake_would_take_for_code_is_refused(tmp_path, monkeypatch, part):
+    monkeypatch.setenv("TBEGEN_CACHE_DIR", str(tmp_path / f"a{part}b"))
+    with pytest.raises(BuildError, match=f"CMake cannot build in .*{re.escape(repr(part))}"):
         build(plan(LOOKUP))
 
 
 def test_nothing_that_others_can_change_is_used(cache):
     built = build(plan(LOOKUP))
-    for path in (cache.root, cache.libraries, built.path.parent, built.path):
+    record = built.path.with_name("entry.json")
+    for path in (cache.root, cache.libraries, built.path.parent, built.path, record):
         mode = path.stat().st_mode
         path.chmod(mode | 0o002)
         with pytest.raises(BuildError, match=f"other users can write to {path},"):

@@ -17,7 +17,7 @@ import pwd
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,14 @@ import platformdirs
 from tbegen.errors import BuildError
 
 _RECORD = "entry.json"
+_SEAL = "record_sha256"
 
 
 @attrs.frozen
 class Entry:
     folder: Path
     record: Mapping[str, Any]
-    """What the builder noted, and the name and SHA-256 of the artifact."""
+    """What the builder noted, and the artifact's name, and the SHA-256 of the entry's code."""
 
     @property
     def artifact(self) -> Path:
@@ -67,9 +68,10 @@ class Cache:
         """The entry in `folder`, unless it is absent or damaged."""
         entry = _read(folder)
         try:
-            if entry is None or _sha256(entry.artifact) != entry.record["sha256"]:
+            if entry is None or _sha256(_code_of(entry.artifact)) != entry.record["sha256"]:
                 return None
-            self.require_private(entry.artifact)
+            for path in (*_code_of(entry.artifact), folder / _RECORD):
+                self.require_private(path)
         except OSError:
             return None
         return entry
@@ -111,21 +113,21 @@ class Cache:
 
     def publish(self, staged: Path, artifact: str, folder: Path, **notes: object) -> Entry:
         """Move `staged` to `folder`, in place of any damaged entry. The caller holds its lock."""
-        record = {**notes, "artifact": artifact, "sha256": _sha256(staged / artifact)}
-        (staged / _RECORD).write_text(json.dumps(record, indent=1))
+        record = {**notes, "artifact": artifact, "sha256": _sha256(_code_of(staged / artifact))}
+        (staged / _RECORD).write_text(json.dumps({**record, _SEAL: _seal(record)}, indent=1))
         for path in (staged, *staged.rglob("*")):
             path.chmod(path.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
         self._make(folder.parent)
         if folder.exists():
             shutil.rmtree(folder)
         staged.rename(folder)
-        return Entry(folder, json.loads((folder / _RECORD).read_text()))
+        return Entry(folder, record)
 
     def clear(self) -> None:
         """Remove the entries and failed builds, and nothing else that the folder holds."""
         with self.explaining("clear"):
-            entries = self.entries(self.libraries, "*/*") + self.entries(self.runtimes)
-            for folder in [entry.folder for entry in entries]:
+            records = [*self.libraries.glob(f"*/*/{_RECORD}"), *self.runtimes.glob(f"*/{_RECORD}")]
+            for folder in [record.parent for record in records]:
                 with self.locked(folder.name):
                     shutil.rmtree(folder)
             for folder in (self.root / "work").glob("*.*"):
@@ -156,14 +158,23 @@ class Cache:
 def _read(folder: Path) -> Entry | None:
     try:
         record = json.loads((folder / _RECORD).read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
-    complete = isinstance(record, dict) and {"artifact", "sha256"} <= record.keys()
-    return Entry(folder, record) if complete else None
+    is_whole = isinstance(record, dict) and record.pop(_SEAL, None) == _seal(record)
+    return Entry(folder, record) if is_whole else None
 
 
-def _sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _seal(record: Mapping[str, object]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _code_of(artifact: Path) -> list[Path]:
+    """All that is run from an entry. A runtime keeps what CMake learnt about the compiler."""
+    return [artifact, *sorted(artifact.parent.rglob("*.cmake"))]
+
+
+def _sha256(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _others_can_write(status: os.stat_result) -> bool:

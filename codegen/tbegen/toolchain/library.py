@@ -14,6 +14,7 @@ import torch
 from tbegen.compiler import Manifest, Plan
 from tbegen.compiler.manifest import INTERFACE
 from tbegen.errors import BuildError
+from tbegen.interrupts import uninterrupted
 from tbegen.spec import Signature
 from tbegen.toolchain import fakes
 from tbegen.toolchain.builder import Built, find_or_build
@@ -73,6 +74,7 @@ def library_for(plan: Plan) -> Library:
         return library
 
 
+@uninterrupted()
 def _load(path: Path) -> Library:
     data, manifest = _inspect(path)
     namespace = manifest.namespace

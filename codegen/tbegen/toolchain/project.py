@@ -39,9 +39,9 @@ def project_files(
 
 
 def require_buildable(folder: Path) -> None:
-    """CMake and ninja give these characters a meaning, and then fail with a puzzling message."""
+    """CMake and ninja take these characters for code, and mostly fail with a puzzling message."""
     path = str(folder.absolute())
-    found = re.search(r"[;|\\\n]|\$<", path)
+    found = re.search(r'[;|"\\\r\n]|\$\w*[<({]', path)
     if found or path.count("[") != path.count("]"):
         culprit = repr(found[0]) if found else "an unpaired square bracket"
         raise BuildError(
@@ -72,8 +72,8 @@ def generate(plans: Sequence[Plan], folder: Path, *, in_checkout: bool = False) 
         write_files(folder, files)
     except OSError as error:
         raise BuildError(
-            f"cannot write the project in {folder}: {error.strerror} ({error.filename}); "
-            "choose a folder that you can write to"
+            f"cannot write the project in {folder}: {error}; choose a folder that you can write "
+            "to and that has free space"
         ) from None
 
 
