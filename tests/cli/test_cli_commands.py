@@ -1,3 +1,5 @@
+import io
+import os
 import shutil
 import subprocess
 import sys
@@ -89,6 +91,14 @@ def test_an_unsupported_op_is_placed_and_nothing_is_written(tbegen, spec, tmp_pa
 def test_an_output_that_cannot_be_written_is_explained(tbegen, spec, tmp_path):
     assert "cannot write the project" in tbegen("generate", spec, "-o", spec, status=2)
     assert "--in-checkout" in tbegen("generate", spec, "-o", tmp_path, "--in-checkout", status=2)
+
+
+def test_any_path_prints_in_an_ascii_locale(tmp_path, monkeypatch):
+    folder = os.fsencode(tmp_path) + "/é".encode() + b"\xe9"
+    monkeypatch.setenv("TBEGEN_CACHE_DIR", os.fsdecode(folder))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["cache", "path"]) == 0
+    assert printed.getvalue() == folder + b"\n"
 
 
 def test_bad_input_gives_one_line_and_no_traceback(spec):

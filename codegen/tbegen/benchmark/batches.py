@@ -120,7 +120,8 @@ def _read_recording(path: Path, tables: int) -> list[Ids]:
             raise SpecError(f"{path}: batch {number} is not two 1-d integer tensors; {remedy}")
         indices, offsets = (tensor.long() for tensor in pair)
         fits = len(offsets) > 1 and (len(offsets) - 1) % tables == 0
-        if not fits or offsets[0] != 0 or offsets[-1] != len(indices) or offsets.diff().min() < 0:
+        falls = (offsets[1:] < offsets[:-1]).any()  # a difference could overflow
+        if not fits or offsets[0] != 0 or offsets[-1] != len(indices) or falls:
             raise SpecError(
                 f"{path}: the offsets of batch {number} do not fit; record {tables} * B + 1 of "
                 f"them, rising from 0 to its {len(indices):,} ids"
@@ -132,4 +133,5 @@ def _read_recording(path: Path, tables: int) -> list[Ids]:
 def _is_ids(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return False
-    return value.dim() == 1 and value.dtype in (torch.int32, torch.int64)
+    is_plain = value.is_cpu and not value.is_nested
+    return is_plain and value.dim() == 1 and value.dtype in (torch.int32, torch.int64)

@@ -1,10 +1,10 @@
 """Measurements, and the JSON file that holds a run's."""
 
 import json
-import math
 import os
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,10 +13,19 @@ from attrs import validators
 from rich.progress import Progress
 
 from tbegen.errors import SpecError, TbegenError
+from tbegen.spec import forms
 
 T = TypeVar("T")
 
 VERSION = 1
+
+_FORM = {
+    "environment": {"hardware": {"cpu": str, "gpus": [str]}, "versions": {"torch": str}},
+    "notes": [str],
+    "measurements": [{"samples": [Real], "is_peer": bool}],
+}
+# Far beyond any measurement, and close enough for their sums and ratios to be finite.
+_LEAST, _MOST = 1e-100, 1e100
 
 _is_text = validators.instance_of(str)
 _is_dict = validators.instance_of(dict)
@@ -26,10 +35,15 @@ class Disagreement(TbegenError):
     """Contenders did not compute the same thing."""
 
 
+def _amount(value: float) -> float:
+    if value != 0 and not _LEAST < value < _MOST:
+        raise ValueError(f"an amount is {value}; it must be finite, and not negative")
+    return float(value)
+
+
 def _amounts(values: Iterable[float]) -> tuple[float, ...]:
-    amounts = tuple(map(float, values))
-    if not amounts or not all(0 <= amount < math.inf for amount in amounts):
-        raise ValueError("samples must be one or more finite numbers, none of them negative")
+    if not (amounts := tuple(map(_amount, values))):
+        raise ValueError("samples must be one or more numbers")
     return amounts
 
 
@@ -42,9 +56,9 @@ class Measurement:
     metric: str = attrs.field(validator=_is_text)
     samples: Sequence[float] = attrs.field(converter=_amounts)
     unit: str = attrs.field(default="ms", validator=_is_text)
-    floor: float | None = attrs.field(default=None, converter=attrs.converters.optional(float))
+    floor: float | None = attrs.field(default=None, converter=attrs.converters.optional(_amount))
     """The time that the bytes which must move would take at the copy bandwidth."""
-    resolution: float = attrs.field(default=0.0, converter=float)
+    resolution: float = attrs.field(default=0.0, converter=_amount)
     """A difference this small means nothing."""
     is_peer: bool = attrs.field(default=False, converter=bool)
     """Of another project's code, which cannot make a comparison fail."""
@@ -108,11 +122,11 @@ class Results:
             data = json.loads(path.read_bytes())
             version = data.pop("version")
             if version == VERSION:
+                if forms.misfit(data, _FORM, "") or not data["measurements"]:
+                    raise ValueError
+                json.dumps(data, ensure_ascii=False).encode()  # a lone surrogate cannot be printed
                 fields = attrs.fields_dict(Measurement)
                 found = [Measurement(**{f: e[f] for f in fields}) for e in data["measurements"]]
-                hardware, versions = (data["environment"][key] for key in ("hardware", "versions"))
-                if not (found and versions["torch"] and {"cpu", "gpus"} <= hardware.keys()):
-                    raise ValueError
                 return cls(**data | {"measurements": found})
         except OSError as error:
             raise SpecError(f"{path}: {error.strerror}; {remedy}") from None
