@@ -1,8 +1,10 @@
 """A library's public ops, called without a module."""
 
+import contextlib
 import mmap
 
 import pytest
+import quantized_support
 import torch
 from conformance_kits import ADAM, ASYNC, BFLOAT16, MEAN, SGD, SKIP, UNPOOLED
 from conformance_support import (
@@ -11,14 +13,15 @@ from conformance_support import (
     ints,
     noise,
     random_inputs,
-    seeded,
     snapshot,
 )
-from hypothesis import given
+from fuzzing import fuzzed
 from hypothesis import strategies as st
 
 from tbegen import Table
+from tbegen.compiler import plan
 from tbegen.spec.optimizer import hyperparameters
+from tbegen.toolchain import library_for
 
 
 def tensors_of(module):
@@ -72,6 +75,11 @@ def freed(tensor):
     return tensor
 
 
+def misaligned(tensor):
+    memory = tensor.new_zeros(tensor.nbytes + 1, dtype=torch.uint8).untyped_storage()
+    return tensor.new_empty(0).set_(memory[1:], 0, tensor.shape)
+
+
 SPOILERS = {
     "no tables": ("weights", lambda _: []),
     "unknown width": ("weights", lambda w: [w[0][:, :5].contiguous(), w[1]]),
@@ -80,6 +88,7 @@ SPOILERS = {
     "strided table": ("weights", lambda w: [w[0].T.contiguous().T, w[1]]),
     "expanded table": ("weights", lambda w: [w[0][:1].expand(10, 16), w[1]]),
     "freed table": ("weights", lambda w: [freed(w[0]), w[1]]),
+    "misaligned table": ("weights", lambda w: [misaligned(w[0]), w[1]]),
     "missing state": ("state", lambda s: s[:-1]),
     "short state": ("state", lambda s: [s[0][:-1], *s[1:]]),
     "state dtype": ("state", lambda s: [s[0].half(), *s[1:]]),
@@ -132,8 +141,8 @@ DTYPES = [torch.float16, torch.float32, torch.float64, torch.int32, torch.int64,
 def mutated(draw, value):
     if isinstance(value, torch.Tensor):
         tensor, kind = value.clone(), draw(st.integers(0, 6))
-        if kind < 2 and tensor.numel() and tensor.dtype == torch.int64:
-            tensor.view(-1)[draw(st.integers(0, tensor.numel() - 1))] = draw(NUMBERS)
+        if kind < 2 and tensor.numel() and tensor.dtype in (torch.int32, torch.int64):
+            tensor.view(-1)[draw(st.integers(0, tensor.numel() - 1))] = torch.tensor(draw(NUMBERS))
             return tensor
         changes = [
             lambda: tensor.new_zeros(draw(st.lists(st.integers(0, 24), max_size=3))),
@@ -155,8 +164,7 @@ def mutated(draw, value):
 
 
 @pytest.mark.parametrize("kit", [ADAM, ASYNC, SKIP, UNPOOLED], ids=repr)
-@seeded(120)
-@given(data=st.data())
+@fuzzed(120)
 def test_fuzzed_arguments_work_or_raise_with_nothing_written(backend, kit, data):
     ops, arguments = kit.library(backend).ops, valid_update(kit, backend)
     arguments |= {"feature_table_map": [], "padding_idx": [], "batch_sizes": [], "seed": 0}
@@ -174,6 +182,23 @@ def test_fuzzed_arguments_work_or_raise_with_nothing_written(backend, kit, data)
             ops.wait()
         except (IndexError, ValueError):
             assert_same(tensors, before)
+
+
+@fuzzed(120)
+def test_fuzzed_quantised_arguments_work_or_raise(backend, data):
+    module = quantized_support.quantized(backend, "mean", rows=4)
+    ops = library_for(plan(module.signature)).ops
+    indices, offsets = ints(backend, [0, 3, 1, 2, 2]), ints(backend, [0, 2, 2, 3, 4, 5, 5])
+    arguments = {"weights": module.rows(), "indices": indices, "offsets": offsets}
+    arguments["dims"] = [table.dim for table in module.tables]
+    arguments["index_remapping"] = [ints(backend, [3, -1, 0, 1], torch.int32)] * 3
+    for name in data.draw(st.lists(st.sampled_from([*arguments]), min_size=1, max_size=2)):
+        arguments[name] = data.draw(mutated(arguments[name]))
+    with contextlib.suppress(IndexError, ValueError):
+        output = ops.forward(**arguments, formats=module.formats)
+        assert output.shape[1] == sum(arguments["dims"])
+    with contextlib.suppress(IndexError, ValueError):
+        ops.wait()
 
 
 @pytest.mark.parametrize("kit", [ADAM, UNPOOLED, BFLOAT16], ids=repr)
