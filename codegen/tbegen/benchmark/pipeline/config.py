@@ -1,7 +1,5 @@
 """The options. Where TorchRec's pipeline benchmark has an option, it has that name."""
 
-# ruff: noqa: RUF009  # option() makes a field, not a default
-
 import importlib.util
 import typing
 from pathlib import Path
@@ -142,7 +140,7 @@ class Config:
             f"{workload.name} has several widths, and a DLRM takes dot products; use one dim": (
                 len(set(workload.dim)) > 1
             ),
-            f"sharding_type {self.sharding_type} needs TorchRec; see docs/distributed.md": (
+            f"sharding_type {self.sharding_type} needs TorchRec; see docs/torchrec.md": (
                 self.uses_torchrec and importlib.util.find_spec("torchrec") is None
             ),
             f"column_wise deals out columns in fours; use a multiple of {4 * ranks} as dim": (
