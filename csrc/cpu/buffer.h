@@ -15,6 +15,11 @@ class Buffer {
   // Room for `count` values, with unspecified contents.
   T* reserve(size_t count) {
     const size_t bytes = count * sizeof(T);
+#ifdef __SANITIZE_ADDRESS__  // nothing to spare, so that an overrun is seen
+    data_.reset(::operator new(bytes, std::align_val_t(64)),
+                [](void* block) { ::operator delete(block, std::align_val_t(64)); });
+    capacity_ = bytes;
+#endif
     if (!data_ || bytes > capacity_) {
       data_.reset();
       capacity_ = (bytes + bytes / 8 + 64) & -64;  // with room to spare, because batches vary

@@ -125,6 +125,24 @@ def test_a_sparse_optimizer_s_state_dict(backend, data):
     optimizer.step()
 
 
+@fuzzed(120)
+def test_a_fused_optimizer_s_state_dict(backend, data):
+    module = ADAM.module(backend)
+    saved = damaged_tensors(data, module.optimizer.state_dict())
+    module.optimizer.param_groups[0]["lr"] = 0.25
+    if outcome_of(lambda: module.optimizer.load_state_dict(saved), ValueError):
+        assert module.optimizer.param_groups[0]["lr"] == 0.25
+    train(module, random_inputs(backend, ADAM.tables))
+
+
+@fuzzed(120)
+def test_a_quantised_module_s_state_dict(backend, data):
+    module, other = (quantized_support.quantized(backend, "mean", rows=3) for _ in range(2))
+    before, saved = snapshot(module), damaged_tensors(data, dict(other.state_dict()))
+    if outcome_of(lambda: module.load_state_dict(saved), RuntimeError, TypeError):
+        assert_same(snapshot(module), before)
+
+
 @fuzzed(200)
 def test_a_quantised_file(backend, tmp_path, data):
     path, remapping = tmp_path / "tables.safetensors", [torch.tensor([0, -1, 1]), None, None]

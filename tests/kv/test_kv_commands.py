@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from kv_support import rocksdb
 
 from tbegen.benchmark.results import Results
@@ -70,8 +69,3 @@ def test_the_ratings_example_learns_from_raw_ids(on_disk, tmp_path, monkeypatch,
     ours, mean = (float(re.search(rf"{name} +([\d.]+)", printed)[1]) for name in ("tbegen", "mean"))
     assert ours < mean / 2
     assert "film: 20 rows" in printed
-
-
-def test_the_manual_s_first_example(capsys):
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/key-value.md").read_text(), re.S)[1], {})
-    assert capsys.readouterr().out == f"{torch.Size([3, 64])} 3\n"

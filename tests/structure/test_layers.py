@@ -18,7 +18,7 @@ LAYERS = [
 # A mistake in code that both used would agree with itself.
 APART = {"reference", "compiler"}
 # A spec may name a built-in optimizer, which is imported on demand as a user's class would be.
-ALLOWED = {("spec/loading.py", "tbegen.optim")}
+ALLOWED = {("spec/class_finder.py", "tbegen.optim")}
 PEERS = {"fbgemm_gpu", "torchrec", "megatron", "megatron_fsdp"}
 USERS_OF_PEERS = ("compat/torchrec/", "benchmark/")
 

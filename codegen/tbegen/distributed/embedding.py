@@ -15,6 +15,7 @@ from tbegen.distributed.routing import RoutedBatch, routing_group
 from tbegen.distributed.shards import LocalShards, shared_seed
 from tbegen.distributed.tables import shard_tables
 from tbegen.errors import SpecError
+from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint
 from tbegen.nn.engines import target_for
 from tbegen.spec import Optimizer, Signature, Table
@@ -73,7 +74,7 @@ class ShardedEmbedding(torch.nn.Module):
             on_bad_index=on_bad_index,
             targets=[target_for(backend, self._device)],
         )
-        arguments.require_trainable(self.signature)
+        arguments.require_supported(self.signature)
         self._require_equal_on_all_ranks(
             **self.signature.describe(),
             hyperparameters=hyperparameters(optimizer),
@@ -195,12 +196,7 @@ class ShardedEmbedding(torch.nn.Module):
         )
 
     def _index_of(self, table: str | int) -> int:
-        names = [sharded.table.name for sharded in self._tables]
-        if table in names:
-            return names.index(str(table))
-        if not isinstance(table, str) and table in range(-len(names), len(names)):
-            return int(table) % len(names)
-        raise SpecError(f"there is no table {table!r}; use an index or one of {names!r:.300}")
+        return arguments.table_index([sharded.table.name for sharded in self._tables], table)
 
     def _require_equal_on_all_ranks(self, **ours: object) -> None:
         everyone = [{name: repr(value) for name, value in ours.items()}] * self._group.size()
@@ -234,6 +230,7 @@ class ShardedEmbedding(torch.nn.Module):
     ) -> None:
         destination.update((prefix + key, tensor) for key, tensor in self._entries().items())
 
+    @uninterrupted()
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],

@@ -89,7 +89,7 @@ class KeyValueEmbedding(torch.nn.Module):
             output_dtype=output_dtype,
             stochastic_rounding=stochastic_rounding,
         )
-        arguments.require_trainable(signature)
+        arguments.require_supported(signature)
         device = torch.empty(0, device=device).device
         self._backend = backend
         plan = self._plan(signature, device)

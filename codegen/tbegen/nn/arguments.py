@@ -35,7 +35,7 @@ def table_index(names: Sequence[str | None], wanted: str | int) -> int:
     raise SpecError(f"there is no table {wanted!r}; use an index or one of {names!r:.300}")
 
 
-def require_trainable(signature: Signature) -> None:
+def require_supported(signature: Signature) -> None:
     if signature.pooling == "none" and len(signature.dims) > 1:
         raise SpecError(
             f"pooling 'none' needs one width, but the tables have {list(signature.dims)}; use a "

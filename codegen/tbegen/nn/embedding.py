@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import torch
 from torch._compile import _disable_dynamo
 
-from tbegen.errors import SpecError
 from tbegen.nn import arguments, memory, traced
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.nn.parameters import TableParameters, holders
@@ -164,12 +163,7 @@ class TableBatchedEmbedding(StoredTables):
         return output
 
     def _index_of(self, table: str | int) -> int:
-        names = [table.name for table in self._engine.storage.tables]
-        if table in names:
-            return names.index(str(table))
-        if not isinstance(table, str) and table in range(-len(names), len(names)):
-            return int(table) % len(names)
-        raise SpecError(f"there is no table {table!r}; use an index or one of {names!r:.300}")
+        return arguments.table_index([each.name for each in self._engine.storage.tables], table)
 
     def _set_frozen(self, index: int, frozen: bool) -> None:
         (self._frozen.add if frozen else self._frozen.discard)(index)

@@ -127,8 +127,9 @@ class NativeEngine:
             pairs = zip(hyperparameters, on_device, strict=True)
             hyperparameters = [value if tensor is None else 0.0 for value, tensor in pairs]
         numbers = list(map(float, hyperparameters))
-        self._update(self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None)
+        # First, since a Ctrl-C during the update is raised as soon as it returns.
         torch._C._increment_version(self._written)
+        self._update(self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None)
 
     def wait(self) -> None:
         self._ops._flush(self._handle)

@@ -25,7 +25,11 @@ class _Updater:
                 "the module was moved, cast or given new tensors between a lookup and its "
                 "backward; run the lookup again"
             )
-        self.engine.get().update(lookups, self.optimizer._values_for_update(), self.frozen)
+        try:
+            self.engine.get().update(lookups, self.optimizer._values_for_update(), self.frozen)
+        except KeyboardInterrupt:  # which may come just after the update
+            self.count += 1
+            raise
         self.count += 1
 
 

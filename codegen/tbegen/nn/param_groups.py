@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from tbegen.errors import SpecError
+from tbegen.nn.checkpoint import require_optimizer_layout
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer, declaration, hyperparameters, options
 
@@ -129,10 +130,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_optimizer_layout(state_dict, self._reader.defaults())
         for group in state_dict["param_groups"]:
             require_hyperparameters(self._reader, group)
             self._reader.read(group)
-        super().load_state_dict(state_dict)
+        super().load_state_dict({**state_dict, "state": {}})
 
     def _values_for_update(self) -> Sequence[Value]:
         self._opt_called = True  # or schedulers warn that step() was never called

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from tbegen import compiler
-from tbegen.nn import arguments, memory, quantized_file, quantized_ops, row_codec
+from tbegen.interrupts import uninterrupted
+from tbegen.nn import arguments, checkpoint, memory, quantized_file, quantized_ops, row_codec
 from tbegen.nn import quantized_arguments as checks
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.quantized_arguments import Formats, Remappings
@@ -60,7 +61,7 @@ class QuantizedEmbedding(torch.nn.Module):
             output_dtype=output_dtype,
             on_bad_index=on_bad_index,
         )
-        arguments.require_trainable(signature)
+        arguments.require_supported(signature)
 
         # The format is in the key, so that a state_dict of another format cannot load.
         self._row_keys = [f"rows_{i}_{self.formats[i]}x{dim}" for i, dim in enumerate(dims)]
@@ -257,9 +258,24 @@ class QuantizedEmbedding(torch.nn.Module):
         self.flush()
         super()._save_to_state_dict(*args, **kwargs)
 
+    @uninterrupted()
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Mapping[str, Any], *args: Any
     ) -> None:
+        _, missing_keys, unexpected_keys, error_msgs = args
+        ours = dict(self.named_buffers(remove_duplicate=False))
+        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        for key in self._remapping_keys:  # which may be int64
+            if getattr(given.get(key), "dtype", None) == torch.int64:
+                ours[key] = ours[key].long()
+        assign = metadata.get("assign_to_params_buffers", False)
+        if problems := checkpoint.mismatches(ours, given, prefix, assign):
+            error_msgs += problems
+            return
+        if ours.keys() != given.keys() and checkpoint.caller_is_strict():
+            missing_keys += [prefix + key for key in ours if key not in given]
+            unexpected_keys += [prefix + key for key in given if key not in ours]
+            return
         for table, rows, key in zip(self.tables, self.rows(), self._remapping_keys, strict=True):
             if isinstance(remapping := state_dict.get(prefix + key), Tensor):
                 checks.stored_remapping(remapping, table, len(rows))

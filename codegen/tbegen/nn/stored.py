@@ -74,7 +74,7 @@ class StoredTables(torch.nn.Module):
         yield storage.skipped, fill(0)
 
     def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
-        arguments.require_trainable(signature)
+        arguments.require_supported(signature)
         return compiler.plan(attrs.evolve(signature, targets=[target_for(self._backend, device)]))
 
     @uninterrupted()
