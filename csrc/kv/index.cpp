@@ -12,9 +12,13 @@ constexpr int kWays = 5;
 constexpr double kGrowth = 1.5;
 constexpr double kMostLoad = 0.75;
 constexpr int kFirstBuckets = 40;
-constexpr int kBucketsAhead = 32;
 
-uint64_t hash_of(int64_t id) { return rounding::mix(uint64_t(id)); }
+// Half the instructions of a full mixer. With only the first product, some strides of ids pile up.
+uint64_t hash_of(int64_t id) {
+  const auto product = __uint128_t(uint64_t(id)) * rounding::kGolden;
+  const uint64_t mixed = (uint64_t(product >> 64) ^ uint64_t(product)) * rounding::kGolden;
+  return mixed >> 32 | mixed << 32;  // the better half picks the bucket
+}
 
 }  // namespace
 
@@ -104,29 +108,40 @@ Slot Index::find(int64_t id) const {
   return kNoSlot;
 }
 
+// Blocks of ids pass through three stages, each of which has asked for the next one's memory. A
+// prefetch that misses the TLB holds up the instructions behind it, so prefetches have loops to
+// themselves, in which many such misses overlap.
 int64_t Index::find(const int64_t* ids, int64_t count, Slot* slots) const {
-  constexpr int64_t kBlock = 1024;
-  const Bucket* homes[kBucketsAhead];
-  const auto request = [&](int64_t i) TBEGEN_LAMBDA {
-    prefetch_line(homes[size_t(i) % kBucketsAhead] = home_of(ids[i]));
+  constexpr int kBlock = 128;
+  const Bucket* homes[2][kBlock];
+  int64_t elsewhere[kBlock + 1], misses = 0;
+  int waiting = 0;
+  const auto size_at = [&](int64_t begin) {
+    return int(std::clamp<int64_t>(count - begin, 0, kBlock));
   };
-  for (int64_t i = 0; i < std::min<int64_t>(count, kBucketsAhead); ++i) request(i);
-  int64_t misses = 0;
-  for (int64_t begin = 0; begin < count; begin += kBlock) {
-    // Ids that are not in their first bucket wait for a second pass, so this one has no branch
-    // that is hard to predict.
-    int64_t elsewhere[kBlock + 1], waiting = 0;
-    for (int64_t i = begin, end = std::min(count, begin + kBlock); i < end; ++i) {
-      const Bucket* const home = homes[size_t(i) % kBucketsAhead];
-      if (i + kBucketsAhead < count) request(i + kBucketsAhead);
-      const Slot slot = slots[i] = home->guess(ids[i]);
-      elsewhere[waiting] = i;
-      waiting += slot == kNoSlot;
-    }
-    for (int64_t w = 0; w < waiting; ++w) {
-      if (w + kBucketsAhead / 4 < waiting)
-        prefetch_line(home_of(ids[elsewhere[w + kBucketsAhead / 4]]) + 1);
+  const auto request = [&](int64_t begin, const Bucket** found) TBEGEN_LAMBDA {
+    const int size = size_at(begin);
+    for (int i = 0; i < size; ++i) found[i] = home_of(ids[begin + i]);
+    for (int i = 0; i < size; ++i) prefetch_line(found[i]);
+  };
+  request(0, homes[0]);
+  for (int64_t begin = 0, turn = 0; begin < count || waiting; begin += kBlock, turn ^= 1) {
+    request(begin + kBlock, homes[turn ^ 1]);
+    const int size = size_at(begin);
+    for (int i = 0; i < size; ++i) slots[begin + i] = homes[turn][i]->guess(ids[begin + i]);
+    for (int w = 0; w < waiting; ++w) {
       misses += (slots[elsewhere[w]] = find(ids[elsewhere[w]])) == kNoSlot;
+    }
+    // Ids that are not in their first bucket wait a turn, without a branch that is hard to predict.
+    waiting = 0;
+    for (int i = 0; i < size; ++i) {
+      elsewhere[waiting] = begin + i;
+      waiting += slots[begin + i] == kNoSlot;
+    }
+    for (int w = 0; w < waiting; ++w) {
+      const Bucket* const home = homes[turn][elsewhere[w] - begin];
+      prefetch_line(home + 1);
+      prefetch_line(home + 2);
     }
   }
   return misses;

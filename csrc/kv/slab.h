@@ -46,6 +46,7 @@ class Slab {
 
   // A bit for each slot, which stays in the processor's cache where a header would not.
   bool is_marked(Slot slot) const { return marks(slot) >> (slot & 63) & 1; }
+  void prefetch_mark(Slot slot) const { prefetch_line(&marks(slot)); }
   void mark(Slot slot) { marks(slot) |= uint64_t(1) << (slot & 63); }
   void unmark(Slot slot) { marks(slot) &= ~(uint64_t(1) << (slot & 63)); }
   void unmark_all() { marks_.discard_from(0); }

@@ -101,8 +101,10 @@ void Table::touch(const Ids& part, Access access, uint32_t step) {
   const bool counts = expires_rows() || policy_.max_rows;
   Slot unmarked[kIdsPerTask + 1];
   for (int64_t begin = 0; begin < part.count; begin += kIdsPerTask) {
+    const int64_t end = std::min(part.count, begin + kIdsPerTask);
+    for (int64_t i = begin; i < end; ++i) slab_.prefetch_mark(part.slots[i]);
     int64_t size = 0;
-    for (int64_t i = begin; i < std::min(part.count, begin + kIdsPerTask); ++i) {
+    for (int64_t i = begin; i < end; ++i) {
       unmarked[size] = part.slots[i];
       size += counts | !slab_.is_marked(part.slots[i]);
     }
