@@ -1,4 +1,4 @@
-# tbegen bench pipeline: the same DLRM on stock TorchRec. Add `--kernel tbegen` for our sharder.
+# tbegen bench pipeline: the same DLRM on stock TorchRec.
 RunOptions:
   world_size: 2
   kernel: torchrec
