@@ -46,7 +46,7 @@ struct EntryRange {
   const Entry* end;
 };
 
-// One thread's memory. Each array has room for the entries, the lookahead and one more.
+// One task's memory. Each array has room for the entries, the lookahead and one more.
 struct SortSpace {
   Entry* entries[2];
   uint32_t* run_starts;

@@ -8,6 +8,7 @@
 #include "common/rounding.h"
 #include "cpu/collect.h"
 #include "cpu/grouping.h"
+#include "cpu/rooms.h"
 #include "cpu/threads.h"
 
 namespace tbegen::cpu {
@@ -33,12 +34,14 @@ struct TableWork {
   WeightedSource* weighted = nullptr;
 };
 
-// A task of the first phase.
+// A task of the first phase: a part of one use of a table, or several small uses.
 struct Piece {
-  CollectArgs args;
+  size_t first_part, end_part;
+  int64_t ids;
   Bucketing bucketing;
   int64_t first_entry;
   int64_t first_bucket_start;
+  int64_t ticket = Rooms::kThreads;
 };
 
 // A task of the second.
@@ -46,6 +49,9 @@ struct Bucket {
   int table;
   size_t first_range, range_count;
   uint32_t count;
+  int64_t ticket = Rooms::kThreads;
+
+  int64_t room() const { return ceil_div<int64_t>(int64_t(count) + kLookahead + 1, 16) * 16; }
 };
 
 // In no unit. A large table misses the cache more.
@@ -158,9 +164,15 @@ class Update {
               pooled_ ? span.bag_begin - use.span.bag_begin : span.id_begin - use.span.id_begin;
           args.weighted = weighted;
           args.first_weighted = uint32_t(entries);
-          pieces_.push_back({args, table.bucketing, entries, bucket_starts});
-          entries += span.id_end - span.id_begin;
-          bucket_starts += table.bucketing.buckets() + 1;
+          const int64_t ids = span.id_end - span.id_begin;
+          if (pieces_.size() == table.first_piece || pieces_.back().ids + ids > per_piece) {
+            pieces_.push_back({parts_.size(), 0, 0, table.bucketing, entries, bucket_starts});
+            bucket_starts += table.bucketing.buckets() + 1;
+          }
+          parts_.push_back(args);
+          pieces_.back().end_part = parts_.size();
+          pieces_.back().ids += ids;
+          entries += ids;
         }
       }
       table.end_piece = pieces_.size();
@@ -170,30 +182,40 @@ class Update {
   }
 
   void collect_pieces() {
-    int64_t largest = 0;
-    for (const Piece& piece : pieces_) {
-      largest = std::max(largest, piece.args.span.id_end - piece.args.span.id_begin);
+    const int threads = ids_ < kLeastIdsPerPiece ? 1 : threads_;
+    Rooms rooms(ids_, threads);
+    for (Piece& piece : pieces_) {
+      if (piece.bucketing.buckets() > 1) piece.ticket = rooms.book(piece.ids);
     }
-    Entry* const staging = workspace_.thread_entries.reserve(largest * threads_);
+    Entry* const staging = workspace_.task_entries.reserve(rooms.total());
     std::atomic<const Batch*> faulty{nullptr};
-    each_task(ids_ < kLeastIdsPerPiece ? 1 : threads_, pieces_.size(),
-              [&](size_t task, int thread) {
-                const Piece& piece = pieces_[task];
-                Entry* const out = entries_ + piece.first_entry;
-                const bool split = piece.bucketing.buckets() > 1;
-                Entry* const listed = split ? staging + thread * largest : out;
-                uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
-                const int64_t count = collect(context_, piece.args, listed);
-                if (count == kBadInput) {
-                  faulty = piece.args.batch;
-                } else if (split) {
-                  partition(listed, uint32_t(count), piece.bucketing, out, starts);
-                } else {
-                  starts[0] = 0;
-                  starts[1] = uint32_t(count);
-                }
-              });
+    each_task(threads, pieces_.size(), [&](size_t task, int thread) {
+      const Piece& piece = pieces_[task];
+      if (const Batch* batch = collect_piece(piece, staging + rooms.start(piece.ticket, thread))) {
+        faulty = batch;
+      }
+    });
     if (faulty) throw_first_fault(context_, *faulty);
+  }
+
+  // Returns a batch that has a fault, or null.
+  const Batch* collect_piece(const Piece& piece, Entry* staging) const {
+    const bool split = piece.bucketing.buckets() > 1;
+    Entry* const out = entries_ + piece.first_entry;
+    uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
+    uint32_t count = 0;
+    for (size_t part = piece.first_part; part < piece.end_part; ++part) {
+      const int64_t listed = collect(context_, parts_[part], (split ? staging : out) + count);
+      if (listed == kBadInput) return parts_[part].batch;
+      count += uint32_t(listed);
+    }
+    if (split) {
+      partition(staging, count, piece.bucketing, out, starts);
+    } else {
+      starts[0] = 0;
+      starts[1] = count;
+    }
+    return nullptr;
   }
 
   void list_buckets() {
@@ -222,11 +244,10 @@ class Update {
   }
 
   void update_buckets() {
-    size_t room = 0;
-    for (const Bucket& bucket : buckets_) room = std::max<size_t>(room, bucket.count);
-    room = ceil_div<size_t>(room + kLookahead + 1, 16) * 16;
-    Entry* const thread_entries = workspace_.thread_entries.reserve(2 * room * threads_);
-    uint32_t* const thread_runs = workspace_.thread_runs.reserve(room * threads_);
+    Rooms rooms(ids_, threads_);
+    for (Bucket& bucket : buckets_) bucket.ticket = rooms.book(bucket.room());
+    Entry* const task_entries = workspace_.task_entries.reserve(2 * rooms.total());
+    uint32_t* const task_runs = workspace_.task_runs.reserve(rooms.total());
     void* const scalars = workspace_.scalars.reserve(context_.kernels.scalar_bytes);
 
     // Nothing can fail from here on.
@@ -242,8 +263,9 @@ class Update {
       const Bucket& bucket = buckets_[task];
       const Table& table = context_.tables[bucket.table];
       const TableWork& work = tables_[bucket.table];
-      Entry* const entries = thread_entries + 2 * room * thread;
-      const SortSpace space{{entries, entries + room}, thread_runs + room * thread};
+      const int64_t start = rooms.start(bucket.ticket, thread);
+      Entry* const entries = task_entries + 2 * start;
+      const SortSpace space{{entries, entries + bucket.room()}, task_runs + start};
       const Runs runs = sort_into_runs(&ranges_[bucket.first_range], bucket.range_count,
                                        bucket.count, work.bucketing.low_bits(), space);
       context_.kernels.widths[table.width].update({&table, runs.entries, space.run_starts,
@@ -260,6 +282,7 @@ class Update {
   int64_t ids_ = 0;
   int threads_ = 1;
   std::vector<TableWork> tables_;
+  std::vector<CollectArgs> parts_;
   std::vector<Piece> pieces_;
   std::vector<EntryRange> ranges_;
   std::vector<Bucket> buckets_;

@@ -6,14 +6,14 @@
 
 namespace tbegen::cpu {
 
-// Grows with the number of ids in a step, never with the tables.
+// Grows with the number of ids in a step, not with the tables or the threads.
 struct Workspace {
   Buffer<Entry> entries;
   Buffer<WeightedSource> weighted;
   Buffer<float> packed;
   Buffer<uint32_t> bucket_starts;
-  Buffer<Entry> thread_entries;
-  Buffer<uint32_t> thread_runs;
+  Buffer<Entry> task_entries;
+  Buffer<uint32_t> task_runs;
   Buffer<char> scalars;
 };
 

@@ -79,6 +79,14 @@ def test_doctor_passes_here_and_names_what_is_missing(tbegen, monkeypatch, spec)
     assert [line.split()[1] for line in lines if "PROBLEM" in line] == ["compiler", "cache"]
 
 
+@pytest.mark.parametrize(("name", "value"), [("TBEGEN_MARCH", "bogus"), ("CXXFLAGS", "-Ofast")])
+def test_doctor_names_a_setting_that_cannot_build(tbegen, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    (problem,) = [line for line in tbegen("doctor", status=1).splitlines() if "PROBLEM" in line]
+    assert name in problem
+    assert value in problem
+
+
 def test_an_unsupported_op_is_placed_and_nothing_is_written(tbegen, spec, tmp_path):
     (tmp_path / "mine.py").write_text(UNSUPPORTED)
     spec.write_text("optimizer: [sgd, mine.py:Mine]\ndims: [4]")

@@ -66,6 +66,26 @@ def test_asynchronous_equals_synchronous(backend):
     assert_same(*map(snapshot, modules))
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("threads", [1, 16])
+@pytest.mark.parametrize("rows", [1, 17, 2**16 + 1])
+def test_many_small_features_of_one_table(backend, rows, threads, set_threads):
+    set_threads(threads)
+    features, count = 3000, 120_000
+    table = Table(rows + 1, 3, padding_idx=rows)
+    module = SGD.module(backend, [table], feature_table_map=[0] * features)
+    weight = module.weights()[0].zero_()
+    ids, scales = torch.randint(rows + 1, (count,)), torch.randint(-2, 3, (count,)).float()
+    offsets = torch.cat([torch.tensor([0, count]), torch.randint(count, (2 * features - 1,))])
+    offsets = offsets.sort().values
+    grad = torch.randint(-4, 5, (2, features, 3)).float()  # whole numbers add up exactly
+    module(ids, offsets, scales).backward(grad.flatten(1))
+
+    terms = grad.transpose(0, 1).flatten(0, 1).repeat_interleave(offsets.diff(), 0)
+    total = torch.zeros(rows + 1, 3).index_add_(0, ids, terms * (scales * (ids < rows))[:, None])
+    assert weight.equal(-SGD.optimizer.lr * total)
+
+
 def test_one_row_100_000_times(backend):
     count, lr = 100_000, SGD.optimizer.lr
     grad = noise((count // 100, 7))

@@ -92,3 +92,19 @@ def test_building_makes_no_copy_and_a_step_nothing_of_a_table_s_size(backend):
     extra = {name: (peak - kept.get(name, 0)) / MEGABYTE for name, peak in peaks.items()}
     # Eight bytes for each row would be 16 MB.
     assert all(abs(megabytes) < 12 for megabytes in extra.values()), extra
+
+
+def print_peak_with_a_hot_row(backend):
+    torch.set_num_threads(32)
+    module, count = ADAM.module(backend, [Table(50_000, 7)]), 1_000_000
+    ids, offsets = torch.randint(50_000, (count,)), torch.arange(0, count + 1, 100)
+    module(ids[:100], offsets[:2]).sum().backward()
+    ids[::2] = 5
+    _, peak = with_peak(backend, lambda: [module(ids, offsets).sum().backward() for _ in range(20)])
+    print(peak / count)
+
+
+@pytest.mark.backends("cpu")
+def test_a_hot_row_s_scratch_does_not_grow_with_the_threads(backend):
+    # It would be ten bytes an id more for each thread that had ever taken the hot row.
+    assert float(in_fresh_process(print_peak_with_a_hot_row, backend)) < 45

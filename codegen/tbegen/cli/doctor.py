@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,6 +20,9 @@ from tbegen.toolchain.runner import first_diagnostic
 from tbegen.toolchain.settings import Settings, compiling_is_forbidden
 
 _TRIAL = "#include <optional>\nstd::optional<int> value;\n"
+_REINSTALL = "install it again, or use another"
+# As in cmake/TbegenSettings.cmake.
+_FAST_MATH = re.compile("-ffast-math|-Ofast|-funsafe-math-optimizations|-ffinite-math-only")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,9 +62,21 @@ def _torch() -> str:
 
 
 def _compiler() -> str:
-    command = tools.compiler()
-    _output([*command, "-std=c++17", "-fsyntax-only", "-x", "c++", "-"], _TRIAL)
-    return _version(*command)
+    _try_compiling()
+    settings = Settings.current(["cpu"])
+    if fast := _FAST_MATH.search(settings.cxx_flags):
+        raise BuildError(
+            f"CXXFLAGS holds {fast[0]}, which changes what optimizers compute; remove it"
+        )
+    flags = [f"-march={settings.march}", *settings.cxx_flags.split()]
+    flags += [f"-fsanitize={settings.sanitize}"] if settings.sanitize else []
+    _try_compiling(*flags, remedy="correct TBEGEN_MARCH, CXXFLAGS or TBEGEN_SANITIZE")
+    return _version(*tools.compiler())
+
+
+def _try_compiling(*flags: str, remedy: str = _REINSTALL) -> None:
+    command = [*tools.compiler(), "-std=c++17", *flags, "-fsyntax-only", "-x", "c++", "-"]
+    _output(command, _TRIAL, remedy)
 
 
 def _cpu() -> str:
@@ -94,7 +110,7 @@ def _version(*command: str | Path, marker: str = "") -> str:
     return f"{next((line for line in lines if marker in line), 'no version')} ({' '.join(words)})"
 
 
-def _output(command: list[str], source: str = "") -> str:
+def _output(command: list[str], source: str = "", remedy: str = _REINSTALL) -> str:
     try:
         result = subprocess.run(
             command, input=source, capture_output=True, text=True, errors="replace", timeout=60
@@ -103,5 +119,5 @@ def _output(command: list[str], source: str = "") -> str:
         raise BuildError(f"{command[0]} does not run ({error}); install it again") from None
     if result.returncode != 0:
         cause = first_diagnostic(result.stderr).strip() or f"exit status {result.returncode}"
-        raise BuildError(f"{command[0]} does not work ({cause}); install it again, or use another")
+        raise BuildError(f"{command[0]} does not work ({cause}); {remedy}")
     return result.stdout

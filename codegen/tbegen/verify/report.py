@@ -28,9 +28,10 @@ class Finding:
 
     def __str__(self) -> str:
         width = "" if self.width is None else f"width {self.width}, "
+        # A tolerance is estimated only until it is met, so one that is met says little.
+        allowed = "" if self.ratio <= 1 else f", where {self.tolerance:.3g} is allowed"
         return (
-            f"{self.error:.3g}, where {self.tolerance:.3g} is allowed: got {self.actual:.9g}, "
-            f"expected {self.expected:.9g}\n"
+            f"{self.error:.3g}{allowed}: got {self.actual:.9g}, expected {self.expected:.9g}\n"
             f"  in {self.tensor} at {list(self.index)}: {width}step {self.step}, "
             f"case {self.case!r}, on {self.target}"
         )
