@@ -9,6 +9,6 @@ set(TBEGEN_ROOT "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "The folder of csrc/
 set(TBEGEN_PROBE "${TBEGEN_ROOT}/codegen/tbegen/toolchain/probe.py")
 include("${TBEGEN_ROOT}/cmake/Tbegen.cmake")
 
-tbegen_add_library(tbegen_lion_sum_25c8f82015d6 TARGETS cpu cuda)
-tbegen_add_library(tbegen_rowwise_adagrad_sum_bb5749306210 TARGETS cpu cuda)
-tbegen_add_library(tbegen_lamb_sum_24c22a0d737e TARGETS cpu cuda)
+tbegen_add_library(tbegen_lion_sum_5b76b6e32768 TARGETS cpu cuda)
+tbegen_add_library(tbegen_rowwise_adagrad_sum_572e55b0c9b7 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lamb_sum_6ced8e612327 TARGETS cpu cuda)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import sys
 from pathlib import Path
 
@@ -34,17 +35,24 @@ def _held():
 
 
 def assert_no_leak(action, rounds, settle=lambda: None, **slack):
-    """`action` takes the round's number. A tenth as many rounds come first, to fill caches."""
+    """`action` takes the round's number. Returns how many rounds ran.
 
-    def held_after(numbers):
-        for number in numbers:
+    A tenth as many rounds come first, to fill caches. A table that earlier tests nearly filled may
+    still be enlarged at any time, but a leak goes on, so growth is measured again if it is found.
+    """
+    numbers = itertools.count()
+
+    def held_after(count):
+        for number in itertools.islice(numbers, count):
             action(number)
         settle()
         return _held()
 
-    before, after = (
-        held_after(range(rounds // 10)),
-        held_after(range(rounds // 10, rounds * 11 // 10)),
-    )
-    growth = {name: after[name] - before[name] for name in before}
-    assert all(growth[name] <= most for name, most in (SLACK | slack).items()), growth
+    held, grown = held_after(rounds // 10), SLACK | slack
+    for _ in range(2):
+        before, held = held, held_after(rounds)
+        growth = {name: held[name] - before[name] for name in held}
+        grown = {name: most for name, most in grown.items() if growth[name] > most}
+        if not grown:
+            return next(numbers)
+    raise AssertionError(growth)

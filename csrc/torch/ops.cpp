@@ -15,6 +15,22 @@ using OptionalTensor = std::optional<Tensor>;
 template <class T>
 using OptionalList = std::optional<std::vector<T>>;
 
+// torch 2.13's own conversion to std::string leaks a copy, so ops take the handles and free them.
+using Texts = std::vector<StringHandle>;
+
+std::vector<std::string> take(const Texts& handles) {
+  std::vector<std::string> texts;
+  for (const StringHandle handle : handles) {
+    const char* data;
+    size_t length;
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+    texts.emplace_back(data, length);
+    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  }
+  return texts;
+}
+
 struct Binding {
   std::shared_ptr<const TableSet> tables;
   std::shared_ptr<Channel> channel;
@@ -125,9 +141,9 @@ Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& argu
 
 Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
                Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes,
-               std::optional<std::vector<std::string>> formats, Numbers dims,
-               std::optional<Tensors> remappings, bool allow_pruned_ids) {
-  const EncodingArguments encoding{formats.value_or(std::vector<std::string>{}), dims,
+               std::optional<Texts> formats, Numbers dims, std::optional<Tensors> remappings,
+               bool allow_pruned_ids) {
+  const EncodingArguments encoding{take(formats.value_or(Texts{})), dims,
                                    remappings.value_or(Tensors{}), allow_pruned_ids};
   const TableSet set(
       registry().library,
@@ -169,8 +185,7 @@ void wait() {
 
 int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
              Numbers feature_table_map, Numbers padding_idx, Tensors row_keys, Numbers first_ids,
-             std::vector<std::string> names, std::vector<std::string> formats, Numbers dims,
-             Tensors remappings, bool allow_pruned_ids) {
+             Texts names, Texts formats, Numbers dims, Tensors remappings, bool allow_pruned_ids) {
   const auto set = std::make_shared<TableSet>(
       registry().library, TableArguments{std::move(weights),
                                          std::move(state),
@@ -178,8 +193,8 @@ int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
                                          padding_idx,
                                          row_keys,
                                          first_ids,
-                                         std::move(names),
-                                         {formats, dims, remappings, allow_pruned_ids}});
+                                         take(names),
+                                         {take(formats), dims, remappings, allow_pruned_ids}});
   bool valid = counters.size() == 3;
   for (const Tensor& counter : counters) {
     valid = valid && counter.defined() && dtype_of(counter) == Dtype::kInt64 &&

@@ -19,8 +19,8 @@ def test_training_leaks_nothing(backend, kit):
     module, steps = kit.module(backend), 100_000 if backend.name == "cpu" else 1000
     batches = [random_inputs(backend, kit.tables, seed, size=1) for seed in range(7)]
     grad = torch.ones_like(batches[0].into(module))
-    assert_no_leak(lambda n: batches[n % 7].into(module).backward(grad), steps, module.flush)
-    assert step_of(module) == steps + steps // 10
+    ran = assert_no_leak(lambda n: batches[n % 7].into(module).backward(grad), steps, module.flush)
+    assert step_of(module) == ran
 
 
 @KITS
@@ -61,3 +61,14 @@ def test_a_sparse_optimizer_leaks_nothing(backend):
         optimizer.zero_grad()
 
     assert_no_leak(step, 2000)
+
+
+@pytest.mark.backends("cpu")
+def test_an_op_that_takes_strings_leaks_nothing(backend):
+    ops, no_ids = ADAM.library(backend).ops, torch.zeros(0, dtype=torch.int64)
+
+    def call(_):
+        with pytest.raises(ValueError, match="serves float tables"):
+            ops.forward([torch.zeros(1, 7)], no_ids, no_ids, formats=["int8"] * 10)
+
+    assert_no_leak(call, 1000)
