@@ -72,6 +72,7 @@ def test_build_prints_the_library_and_cache_lists_and_clears_it(
 
 
 def test_doctor_passes_here_and_names_what_is_missing(tbegen, monkeypatch, spec):
+    monkeypatch.setenv("CXXFLAGS", '-I"/a folder"')
     assert torch.__version__ in tbegen("doctor")
     monkeypatch.setenv("CXX", "false")
     monkeypatch.setenv("TBEGEN_CACHE_DIR", str(spec / "under a file"))
@@ -79,7 +80,9 @@ def test_doctor_passes_here_and_names_what_is_missing(tbegen, monkeypatch, spec)
     assert [line.split()[1] for line in lines if "PROBLEM" in line] == ["compiler", "cache"]
 
 
-@pytest.mark.parametrize(("name", "value"), [("TBEGEN_MARCH", "bogus"), ("CXXFLAGS", "-Ofast")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("TBEGEN_MARCH", "bogus"), ("CXXFLAGS", "-Ofast"), ("CXXFLAGS", '-I"a')]
+)
 def test_doctor_names_a_setting_that_cannot_build(tbegen, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     (problem,) = [line for line in tbegen("doctor", status=1).splitlines() if "PROBLEM" in line]

@@ -3,6 +3,7 @@
 import argparse
 import platform
 import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -68,7 +69,10 @@ def _compiler() -> str:
         raise BuildError(
             f"CXXFLAGS holds {fast[0]}, which changes what optimizers compute; remove it"
         )
-    flags = [f"-march={settings.march}", *settings.cxx_flags.split()]
+    try:
+        flags = [f"-march={settings.march}", *shlex.split(settings.cxx_flags)]
+    except ValueError as error:
+        raise BuildError(f"CXXFLAGS is {settings.cxx_flags!r} ({error}); correct it") from None
     flags += [f"-fsanitize={settings.sanitize}"] if settings.sanitize else []
     _try_compiling(*flags, remedy="correct TBEGEN_MARCH, CXXFLAGS or TBEGEN_SANITIZE")
     return _version(*tools.compiler())
