@@ -1,26 +1,11 @@
 // Reading a batch on the device. Nothing here trusts an id or an offset.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include "cuda/kernels.h"
+#include "cuda/warp.cuh"
 
 namespace tbegen::cuda {
 
-constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
-
-TBEGEN_INLINE int64_t thread_in_grid() { return int64_t(blockIdx.x) * kBlock + threadIdx.x; }
-
-// The last i in [0, count) for which `reached(i)`, or 0.
-template <class F>
-TBEGEN_INLINE int last_reached(int count, F reached) {
-  int low = 0;
-  for (int high = count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    reached(middle) ? low = middle : high = middle;
-  }
-  return low;
-}
+constexpr int64_t kNoId = -2;  // not kPrunedId, which counts in a mean
 
 TBEGEN_INLINE void report(const FaultSink& sink, Fault* fault, int table, int64_t position,
                           int64_t value, int64_t limit) {
@@ -33,9 +18,9 @@ TBEGEN_INLINE void report(const FaultSink& sink, Fault* fault, int table, int64_
   *static_cast<volatile int*>(sink.host_flag) = 1;
 }
 
-// The batch's first launch does this beside its own work.
+// A kernel does this beside its own work.
 TBEGEN_INLINE void check_offsets(const BatchArgs& args) {
-  if (!args.is_first) return;
+#pragma unroll 1
   for (int64_t i = thread_in_grid(); i <= args.bags; i += int64_t(gridDim.x) * kBlock) {
     if (!offset_is_valid(args.offsets, i, args.bags, args.ids)) {
       report(args.sink, &args.sink.faults->offset, 0, i, args.offsets[i], args.ids);
@@ -43,49 +28,91 @@ TBEGEN_INLINE void check_offsets(const BatchArgs& args) {
   }
 }
 
-TBEGEN_INLINE const Feature& feature_of_block(const BatchArgs& args) {
-  return args.features[last_reached(
-      args.feature_count, [&](int f) { return args.features[f].first_block <= blockIdx.x; })];
+// Shares are equal in ids plus bags, so that a feature with long bags is spread over more warps.
+// Whatever the offsets hold, the shares together cover every bag. The whole warp calls this.
+TBEGEN_INLINE int first_bag_of_share(const BatchArgs& args, int share) {
+  if (share == 0) return 0;
+  if (share >= args.shares) return args.bags;
+  const int guess = share * args.bags_for_warp;  // right if all bags are equally long
+  const uint64_t start = uint64_t(guess) * (uint32_t(args.ids) + uint32_t(args.bags));
+  const auto passed = [&](int bag) {
+    return uint64_t(uint32_t(args.offsets[bag]) + uint32_t(bag)) * uint32_t(args.bags) >= start;
+  };
+  const int low = greater(guess - kWarp / 2, 0), high = lesser(low + kWarp, args.bags);
+  const int near = first_passed(low, high, passed);
+  if (low < near && near < high) return near;
+  return first_passed(near == low ? 0 : high, near == low ? low : args.bags, passed);
 }
 
-struct Range {
-  int begin, end;
+// Up to 32 neighbouring bags of one segment.
+struct Bags {
+  int table;
+  int count;
+  int64_t value_offset;  // of the first
+  int64_t value_stride;
+  Range ids;  // of the bag with this lane's number; beyond `count`, empty and at the end
 };
 
-// A malformed bag is empty.
-TBEGEN_INLINE Range ids_of_bag(const BatchArgs& args, const Feature& feature, int bag) {
-  const int64_t begin = args.offsets[feature.first_bag + bag];
-  const int64_t end = args.offsets[feature.first_bag + bag + 1];
-  return 0 <= begin && begin <= end && end <= args.ids ? Range{int(begin), int(end)} : Range{0, 0};
+// Calls f(bags) until the share is covered. Where offsets are malformed, all of `bags` are empty.
+// The whole warp calls this.
+template <class F>
+TBEGEN_INLINE void each_bags(const BatchArgs& args, int64_t share, F f) {
+  if (share >= args.shares) return;
+  int first = first_bag_of_share(args, int(share));
+  const int stop = first_bag_of_share(args, int(share) + 1);
+  while (first < stop) {
+    const int size = args.batch_size;
+    const int number = size ? first / size : last_reached(args.segment_count, [&](int s) {
+      return args.segments[s].first_bag <= first;
+    });
+    const Segment& segment = args.segments[number];
+    const int before = first - (size ? number * size : int(segment.first_bag));
+    const int count =
+        lesser(lesser(kWarp, stop - first), (size ? size : int(segment.bags)) - before);
+    const int64_t begin = args.offsets[first + lesser(lane_in_warp(), count)];
+    const int64_t end = args.offsets[first + lesser(lane_in_warp() + 1, count)];
+    const bool valid = __all_sync(kWholeWarp, 0 <= begin && begin <= end && end <= args.ids);
+    first += count;
+    f(Bags{segment.table, count, segment.value_offset + before * segment.value_stride,
+           segment.value_stride, valid ? Range{int(begin), int(end)} : Range{0, 0}});
+  }
 }
 
-// Without pooling, each thread takes one id. Returns its feature, or null if there is none left.
-// Whatever the offsets hold, the batch's launches together cover every id.
-TBEGEN_INLINE const Feature* locate_id(const BatchArgs& args, int& position) {
-  const auto start_of = [&](int bag) {
-    const int64_t offset = args.offsets[bag];
-    return offset < 0 ? 0 : offset < args.ids ? offset : args.ids;
+// Without pooling: the table of the id at this position.
+TBEGEN_INLINE int table_at(const BatchArgs& args, int position) {
+  const auto reached = [&](int s) { return args.offsets[s * args.batch_size] <= position; };
+  return args.segments[last_reached(args.segment_count, reached)].table;
+}
+
+// The ids at `first`, `first + Step`, ..., with kNoId from `end` on. Widening an id waits for its
+// load, so that comes after all the loads.
+template <int Step, int N>
+TBEGEN_INLINE void read_ids(IdArray indices, int first, int end, int64_t (&ids)[N]) {
+  const auto read_as = [&](auto zero) {
+    decltype(zero) stored[N];
+#pragma unroll
+    for (int u = 0; u < N; ++u) {
+      const auto* const from = static_cast<const decltype(zero)*>(indices.data);
+      stored[u] = first + u * Step < end ? __ldg(from + first + u * Step) : kNoId;
+    }
+#pragma unroll
+    for (int u = 0; u < N; ++u) ids[u] = stored[u];
   };
-  const Feature& last = args.features[args.feature_count - 1];
-  const int64_t i = thread_in_grid() + (args.is_first ? 0 : start_of(args.features[0].first_bag));
-  if (i >= (args.is_last ? args.ids : start_of(last.first_bag + last.bags))) return nullptr;
-  position = int(i);
-  return args.features + last_reached(args.feature_count, [&](int f) {
-           return args.offsets[args.features[f].first_bag] <= i;
-         });
+  indices.wide ? read_as(int64_t{}) : read_as(int32_t{});
 }
 
-// An id's row, or kNoRow for padding or a bad id.
-TBEGEN_INLINE uint32_t row_of(const Feature& feature, int64_t id) {
-  return uint64_t(id) < feature.rows && id != feature.padding ? uint32_t(id) : kNoRow;
+// Whether the id is neither padding nor bad.
+TBEGEN_INLINE bool has_row(const DeviceTable& table, int64_t id) {
+  return uint64_t(id) < table.rows && id != table.padding;
 }
 
 // For one of the lanes that read an id: reports or counts it, if it is bad.
-TBEGEN_INLINE void judge_id(const BatchArgs& args, const Feature& feature, int position, int64_t id,
+TBEGEN_INLINE void judge_id(const BatchArgs& args, int table, int position, int64_t id,
                             unsigned long long* skipped) {
-  if (uint64_t(id) < feature.rows || feature.is_pruned_id(id)) return;
+  const DeviceTable& described = args.tables[table];
+  if (uint64_t(id) < described.rows || described.encoding.is_pruned_id(id)) return;
   if (!args.skip_bad_ids) {
-    report(args.sink, &args.sink.faults->id, feature.table, position, id, feature.rows);
+    report(args.sink, &args.sink.faults->id, table, position, id, described.rows);
   } else if (skipped) {
     atomicAdd(skipped, 1ull);
   }

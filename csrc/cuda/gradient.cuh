@@ -1,117 +1,181 @@
-// Summing a row's gradient from its sorted occurrences.
+// Summing a row's gradient from its sorted occurrences. The order of a sum depends only on the
+// row's width and the number of its occurrences.
 #pragma once
 
-#include "cuda/batch.cuh"
 #include "cuda/pack.cuh"
 #include "cuda/width.cuh"
 
 namespace tbegen::cuda {
 
-// Adds occurrences `begin`, `begin + Step`, ... before `end` to `total`, in that order.
-template <bool Aligned, int Step, class Grad, int N>
-TBEGEN_INLINE void add_occurrences(const Occurrence* occurrences, const Grad* grad, int begin,
-                                   int end, Floats<N>& total) {
-  constexpr int kInFlight = Aligned ? 4 : 1;
-  for (int i = begin; i < end; i += kInFlight * Step) {
-    Occurrence from[kInFlight] = {};
-    Pack<Grad, N> rows[kInFlight] = {};
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      if (i + u * Step < end) from[u] = occurrences[i + u * Step];
-    }
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      if (i + u * Step < end)
-        rows[u] = Pack<Grad, N>::template load<true, Aligned>(grad + from[u].grad_offset);
-    }
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) add_scaled(total, from[u].scale, rows[u]);
-  }
+// A slice's, in shared memory.
+struct Occurrences {
+  uint32_t sources[kSlice];
+  float scales[kSlice];
+};
+
+TBEGEN_INLINE float* staging_row(const UpdateArgs& args) {
+  return args.staging + warp_in_grid() * args.row_stride;
 }
 
-template <class Config, class W, int Step = 1>
-TBEGEN_INLINE Floats<W::kVector> sum_occurrences(const UpdateArgs& args, const DeviceTable& table,
-                                                 Range range, int column) {
-  using Grad = typename Config::Output;
-  const Grad* const grad = static_cast<const Grad*>(args.grad) + column;
-  Floats<W::kVector> total{};
-  if (Pack<Grad, W::kVector>::is_aligned(table.grad_address_bits)) {
-    add_occurrences<true, Step>(args.occurrences, grad, range.begin, range.end, total);
-  } else {
-    add_occurrences<false, Step>(args.occurrences, grad, range.begin, range.end, total);
-  }
-  return total;
+template <int N, Access How = Access::kPlain>
+TBEGEN_INLINE Floats<N> load_floats(const float* from) {
+  return bit_cast<Floats<N>>(Pack<float, N>::template load<How>(from));
 }
 
-// A run's first slice, and then the sums that `sum_slices` left for its others, in order.
+template <Access How = Access::kPlain, int N>
+TBEGEN_INLINE void store_floats(float* to, const Floats<N>& values) {
+  pack_of<float>(values).template store<How>(to);
+}
+
+// One lane's columns of the output's gradient.
+template <class Config, class W, bool Aligned>
+struct Gradient {
+  using Row = Pack<typename Config::Output, W::kVector>;
+  // The tuning counts rows of up to 16 bytes a lane.
+  static constexpr int kInFlight =
+      Aligned ? greater(Config::CudaTuning::kUpdateRows * 4 / greater(Row::kWords, 4), 1) : 1;
+
+  const typename Config::Output* columns;
+
+  TBEGEN_INLINE Row load(uint32_t source) const {
+    constexpr bool kIsShared = Config::kPooling != Pooling::kNone;  // by a bag's ids
+    return Row::template load<kIsShared ? Access::kReadOnly : Access::kOnce, Aligned>(columns +
+                                                                                      source);
+  }
+
+  // Occurrences `begin`, `begin + Step`, ... before `end`, in that order. `scales` may be null.
+  template <int Step, int InFlight>
+  TBEGEN_INLINE Floats<W::kVector> sum(const uint32_t* sources, const float* scales, int begin,
+                                       int end) const {
+    Floats<W::kVector> total{};
+#pragma unroll 1
+    for (int i = begin; i < end; i += InFlight * Step) {
+      uint32_t from[InFlight] = {};
+      Row rows[InFlight] = {};
+#pragma unroll
+      for (int u = 0; u < InFlight; ++u) {
+        if (i + u * Step < end) from[u] = sources[i + u * Step];
+      }
+#pragma unroll
+      for (int u = 0; u < InFlight; ++u) {
+        if (i + u * Step < end) rows[u] = load(from[u]);
+      }
+#pragma unroll
+      for (int u = 0; u < InFlight; ++u) {
+        add_scaled(total, scales && i + u * Step < end ? scales[i + u * Step] : 1.f, rows[u]);
+      }
+    }
+    return total;
+  }
+};
+
+// Returns f(gradient).
+template <class Config, class W, class F>
+TBEGEN_INLINE Floats<W::kVector> with_gradient(const UpdateArgs& args, int table, int column, F f) {
+  using Output = typename Config::Output;
+  const Output* const columns = static_cast<const Output*>(args.grad) + column;
+  const uint32_t bits = args.grad_address_bits | args.tables[table].value_bits * sizeof(Output);
+  if (Pack<Output, W::kVector>::is_aligned(bits)) return f(Gradient<Config, W, true>{columns});
+  return f(Gradient<Config, W, false>{columns});
+}
+
+// The first occurrence is asked for first and added last, so that the others overlap with it.
 template <class Config, class W>
-TBEGEN_INLINE Floats<W::kVector> sum_run(const UpdateArgs& args, const DeviceTable& table,
-                                         Range run, int column) {
-  const int first_end = run.end - run.begin < kSlice ? run.end : run.begin + kSlice;
-  auto total = sum_occurrences<Config, W>(args, table, {run.begin, first_end}, column);
-#pragma unroll 4
-  for (int start = first_end; start < run.end; start += kSlice) {
-    const float* const partial = args.partials + int64_t(start / kSlice) * args.row_stride + column;
-    add_scaled(total, 1.f, Pack<float, W::kVector>::template load<true>(partial));
-  }
-  return total;
-}
-
-// The first i in [low, high) for which `passed(i)`, or `high`; once true, it must stay true.
-// The whole warp calls this with the same arguments, and tries 32 places at a time.
-template <class F>
-TBEGEN_INLINE int first_passed(int low, int high, F passed) {
-  while (low < high) {
-    const int step = ceil_div(high - low, kWarp);
-    const int place = low + int(threadIdx.x % kWarp + 1) * step - 1;
-    const unsigned votes = __ballot_sync(kWholeWarp, place >= high || passed(place));
-    if (votes == 0) return high;
-    low += (__ffs(votes) - 1) * step;
-    high = low + step - 1 < high ? low + step - 1 : high;
-  }
-  return low;
-}
-
-TBEGEN_INLINE int table_of_key(const UpdateArgs& args, uint64_t key) {
-  return last_reached(args.table_count, [&](int t) { return args.tables[t].first_key <= key; });
-}
-
-// Sums every slice but the first of each hot row. A warp takes a window of kSlice sorted entries.
-// At most one such slice starts in it, and belongs to the run that the window starts in.
-template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock, 1) sum_slices(const __grid_constant__ UpdateArgs args) {
-  const int window = int(thread_in_grid() / kWarp);
-  if (window == 0 || window >= ceil_div(args.count, kSlice) || args.step->dropped) return;
-  const int window_start = window * kSlice;
-  const uint64_t key = args.keys[window_start];
-  if (key == args.no_key || args.keys[window_start - 1] != key) return;
-
-  const int run_start =
-      first_passed(0, window_start - 1, [&](int i) { return args.keys[i] == key; });
-  const int begin = run_start + ceil_div(window_start - run_start, kSlice) * kSlice;
-  const int limit = begin + kSlice < args.count ? begin + kSlice : args.count;
-  const int end = first_passed(begin, limit, [&](int i) { return args.keys[i] != key; });
-  if (begin >= end) return;
-
-  const DeviceTable& table = args.tables[table_of_key(args, key)];
-  Widths::choose(table.width, [&](auto width) {
-    using W = decltype(width);
-    for (int tile = 0; tile < W::kTiles; ++tile) {
-      const int column = W::column(tile);
-      // The warp's groups take the occurrences in turn.
-      const Range share{begin + W::group_in_warp(), W::holds(column) ? end : 0};
-      auto total = sum_occurrences<Config, W, W::kGroupsPerWarp>(args, table, share,
-                                                                 W::holds(column) ? column : 0);
-#pragma unroll
-      for (int distance = W::kLanes; distance < kWarp; distance *= 2) {
-#pragma unroll
-        for (float& x : total.at) x += __shfl_xor_sync(kWholeWarp, x, distance);
-      }
-      if (W::group_in_warp() == 0 && W::holds(column)) {
-        store_anywhere(args.partials + int64_t(window) * args.row_stride + column, total);
-      }
-    }
+TBEGEN_INLINE Floats<W::kVector> sum_run(const UpdateArgs& args, const Run& run, int column) {
+  return with_gradient<Config, W>(args, run.table, column, [&](auto gradient) {
+    const Work& work = args.work;
+    const auto first = gradient.load(run.source);
+    const float scale = work.scales ? work.scales[run.first] : 1.f;
+    auto total = gradient.template sum<1, greater(decltype(gradient)::kInFlight - 1, 1)>(
+        work.sources, work.scales, run.first + 1, run.first + run.length);
+    add_scaled(total, scale, first);
+    return total;
   });
+}
+
+// For each tile, adds up what `share(column)` gives in each lane group, and stores it in `row`.
+template <class W, Access How, class F>
+TBEGEN_INLINE void sum_over_groups(float* row, F share) {
+#pragma unroll 1
+  for (int tile = 0; tile < W::kTiles; ++tile) {
+    const int column = W::column(tile);
+    Floats<W::kVector> total = W::holds(column) ? share(column) : Floats<W::kVector>{};
+#pragma unroll
+    for (int distance = W::kLanes; distance < kWarp; distance *= 2) {
+#pragma unroll
+      for (float& x : total.at) x += __shfl_xor_sync(kWholeWarp, x, distance);
+    }
+    if (W::group_in_warp() == 0 && W::holds(column)) store_floats<How>(row + column, total);
+  }
+}
+
+// In runs of several slices, two first slices start at least kSlice apart, and so do two others.
+TBEGEN_INLINE float* partial_sum(const UpdateArgs& args, const Slice& run, int number) {
+  return args.partials +
+         int64_t(2 * (run.first / kSlice + number) + (number == 0)) * args.row_stride;
+}
+
+// Whether this warp's slice is the last of its run to finish. It may then read the others' sums.
+TBEGEN_INLINE bool arrives_last(const UpdateArgs& args, const Slice& slice) {
+  __threadfence();
+  __syncwarp();
+  int before = 0;
+  if (lane_in_warp() == 0) before = atomicAdd(args.work.arrivals + slice.first / kSlice, 1);
+  if (__shfl_sync(kWholeWarp, before, 0) < (slice.length - 1) / kSlice) return false;
+  __threadfence();
+  return true;
+}
+
+// The warp sums a slice, its lane groups taking the occurrences in turn. Returns whether that
+// completed the run, whose sum is then in the staging row. Partial sums are added by their numbers,
+// so it does not matter which slice finishes last.
+template <class Config, class Widths>
+TBEGEN_INLINE bool sum_slice(const UpdateArgs& args, const Slice& slice, int width,
+                             Occurrences& staged) {
+  const int begin = slice.first + slice.number * kSlice;
+  const int count = lesser(kSlice, slice.first + slice.length - begin);
+#pragma unroll
+  for (int first = 0; first < kSlice; first += kWarp) {
+    const int i = first + lane_in_warp(), from = begin + lesser(i, count - 1);
+    staged.sources[i] = __ldg(args.work.sources + from);
+    staged.scales[i] = args.work.scales ? __ldg(args.work.scales + from) : 1.f;
+  }
+  __syncwarp();
+
+  bool is_complete = false;
+  Widths::choose(width, [&](auto width_type) {
+    using W = decltype(width_type);
+    constexpr int kGroups = W::kGroupsPerWarp;
+    const int slices = ceil_div(slice.length, kSlice);
+    float* const row = slices == 1 ? staging_row(args) : partial_sum(args, slice, slice.number);
+    sum_over_groups<W, Access::kBetweenBlocks>(row, [&](int column) {
+      return with_gradient<Config, W>(args, slice.table, column, [&](auto gradient) {
+        constexpr int kInFlight = lesser(2 * decltype(gradient)::kInFlight, kSlice / kGroups);
+        return gradient.template sum<kGroups, kInFlight>(staged.sources, staged.scales,
+                                                         W::group_in_warp(), count);
+      });
+    });
+    is_complete = slices == 1 || arrives_last(args, slice);
+    if (slices == 1 || !is_complete) return;
+    sum_over_groups<W, Access::kBetweenBlocks>(staging_row(args), [&](int column) {
+      constexpr int kInFlight = greater(16 / W::kVector, 1);
+      Floats<W::kVector> total{};
+#pragma unroll 1
+      for (int first = W::group_in_warp(); first < slices; first += kInFlight * kGroups) {
+        Pack<float, W::kVector> partials[kInFlight] = {};
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u) {
+          if (first + u * kGroups >= slices) continue;
+          const float* const partial = partial_sum(args, slice, first + u * kGroups) + column;
+          partials[u] = Pack<float, W::kVector>::template load<Access::kBetweenBlocks>(partial);
+        }
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u) add_scaled(total, 1.f, partials[u]);
+      }
+      return total;
+    });
+  });
+  return is_complete;
 }
 
 }  // namespace tbegen::cuda

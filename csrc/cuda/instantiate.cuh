@@ -11,6 +11,7 @@ const Kernels& kernels_for() {
   static const Kernels kernels = [] {
     Kernels made{};
     made.widths = Widths::kInfo;
+    made.ids_for_warp = Config::CudaTuning::kIdsForWarp;
     if constexpr (Config::kPooling == Pooling::kNone) {
       made.forward = gather_rows<Config, Widths>;
     } else {
@@ -19,7 +20,6 @@ const Kernels& kernels_for() {
     }
     if constexpr (!std::is_void_v<typename Config::Optimizer>) {
       made.begin_step = begin_step<typename Config::Optimizer>;
-      made.sum_slices = sum_slices<Config, Widths>;
       made.update_rows = update_rows<Config, Widths>;
       made.scalar_bytes = sizeof(typename Config::Optimizer::Scalars);
     }

@@ -6,9 +6,13 @@
 namespace tbegen::cuda {
 
 constexpr int kWarp = 32;
-// Kernels ask for one such block on a multiprocessor. With no figure, ptxas spills to fit more.
 constexpr int kBlock = 128;
 constexpr int kWarpsPerBlock = kBlock / kWarp;
+
+// For __launch_bounds__, which caps registers by asking that so many blocks fit a multiprocessor.
+constexpr int blocks_with_registers(int registers) {
+  return registers > 128 ? 1 : 65536 / kBlock / registers;
+}
 
 // The first bad id or offset that a kernel met, kept until the host raises it.
 struct Fault {
@@ -27,39 +31,20 @@ struct Faults {
 struct FaultSink {
   Faults* faults;  // in device memory
   int* host_flag;  // in mapped host memory, where the host sees it without synchronising
-  int* dropped;    // set to cancel the current update; null in a lookup
+  int* dropped;    // set to cancel the update that is being planned; otherwise null
 };
 
-// A segment and its table.
-struct Feature {
-  const void* weight;
-  union {
-    const int32_t* remapping;  // in a lookup; see Encoding
-    uint64_t first_key;  // in an update: a row's sort key is this plus its number, unless kFrozen
-  };
-  int64_t value_offset;
-  int64_t value_stride;
+struct DeviceTable {
+  void* weight;
   uint32_t rows;
   uint32_t padding;
-  int first_bag;
-  int bags;
-  uint32_t first_block;
-  int table : 20;
-  int width : 12;
-  uint32_t stored_rows;
-  uint32_t row_bytes : 31;
-  uint32_t allows_pruned_ids : 1;
-
-  TBEGEN_INLINE bool is_pruned_id(int64_t id) const { return allows_pruned_ids && id == kPrunedId; }
+  int width;
+  uint32_t value_bits;  // its features' columns and strides, or-ed: gives their alignment
+  uint64_t first_key;   // a row's sort key is this plus its number
+  uint64_t name_hash;
+  RowIds ids;
+  Encoding encoding;
 };
-
-constexpr uint64_t kFrozen = UINT64_MAX;
-constexpr int kMaxTables = (1 << 19) - 1;
-constexpr int kMaxWidths = (1 << 11) - 1;
-// Features travel as kernel arguments, which need no upload and which a CUDA graph keeps.
-constexpr int kFeaturesPerLaunch = 60;
-// With about one id a bag, a lane group takes this many bags, to have as many rows in flight.
-constexpr int kShortBags = 4;
 
 struct BatchArgs {
   IdArray indices;
@@ -68,32 +53,44 @@ struct BatchArgs {
   void* values;
   int ids;
   int bags;
+  const DeviceTable* tables;
+  const Segment* segments;
+  int segment_count;
+  // Unless 0, every segment has this many bags, and `segments` describes a batch of one.
+  int batch_size;
+  int bags_for_warp;  // on average: a warp's share is measured in ids and bags together
+  int shares;
   FaultSink sink;
   bool skip_bad_ids;
-  bool is_first, is_last;  // among the batch's launches
-  int feature_count;
-  Feature features[kFeaturesPerLaunch];
 };
 
-// What is sorted along with a row's key.
-struct alignas(8) Occurrence {
-  uint32_t grad_offset;
-  float scale;  // the per-sample weight, over the bag's size in a mean
+// A run is a row's occurrences among the sorted ids. One lane group sums a short one. A longer one
+// is cut into slices, counted from its start, and a warp sums each. These two fix the order of
+// sums.
+constexpr int kShortRun = 16;
+constexpr int kSlice = 128;
+
+struct alignas(16) Run {
+  uint32_t row;
+  uint32_t table : 24;
+  uint32_t length : 8;  // 0 for a long run whose sum waits in the warp's staging row
+  int first;
+  uint32_t source;  // of its first occurrence
 };
 
-struct DeviceTable {
-  void* weight;
-  RowIds ids;
-  uint64_t first_key;
-  uint64_t name_hash;
-  int width;
-  uint32_t grad_address_bits;  // all its gradient rows' addresses, or-ed: gives their alignment
+struct Slice {
+  uint32_t row;
+  int table;
+  int first, length;  // of the whole run
+  int number;
 };
 
-// Written on the device when a step begins.
+// Zeroed when a step's plan begins.
 struct StepState {
   int dropped;
-  uint64_t key;  // for rounding noise
+  int runs, slices;  // the lengths of the lists
+  int taken;         // the pieces of work handed out, after each warp's first
+  uint64_t key;      // for rounding noise
 };
 
 struct BeginStepArgs {
@@ -103,55 +100,45 @@ struct BeginStepArgs {
   void* scalars;
 };
 
-// 32 bits where all the tables' rows fit in them.
-struct Keys {
-  void* data;
-  bool wide;
-
-  TBEGEN_INLINE uint64_t operator[](int i) const {
-    return wide ? static_cast<const uint64_t*>(data)[i] : static_cast<const uint32_t*>(data)[i];
-  }
-
-  TBEGEN_INLINE void set(int i, uint64_t key) const {
-    wide ? void(static_cast<uint64_t*>(data)[i] = key)
-         : void(static_cast<uint32_t*>(data)[i] = uint32_t(key));
-  }
+// What planning leaves for the update. The order of the lists affects no result.
+struct Work {
+  StepState* state;
+  uint32_t* sources;  // where each sorted occurrence's gradient starts
+  float* scales;      // its per-sample weight, over the bag's size in a mean; null if all are 1
+  Run* runs;
+  Slice* slices;
+  int* arrivals;  // the finished slices of the run that starts at p, at p / kSlice
 };
 
-// A row's occurrences are summed in slices of this many, counted from its first.
-constexpr int kSlice = 128;
-
 struct UpdateArgs {
-  Keys keys;  // sorted
-  const Occurrence* occurrences;
-  int count;
-  uint64_t no_key;  // marks what is left out, and sorts last
+  Work work;
   const DeviceTable* tables;
-  int table_count;
-  void* const* states;  // table by table
+  void* const* states;    // table by table
+  const uint8_t* frozen;  // by table, or null
   const void* grad;
-  const StepState* step;
+  uint32_t grad_address_bits;  // with a table's `value_bits`, gives the alignment of its rows
   const void* scalars;
-  float* partials;  // the sum of the slice that starts at p is row p / kSlice
-  float* staging;   // a row for each warp, for gradients too wide for registers
+  float* partials;  // two rows for every kSlice occurrences
+  float* staging;   // a row for each warp
   int row_stride;   // of both
-  int tile;         // how many sorted entries a warp takes at a time
+  int groups;       // the lane groups in a warp, for the widest table
+  int rounds, dynamic;
 };
 
 struct WidthInfo {
   int lanes;
   int tiles;  // how many accesses by all its lanes cover a row
-  bool in_registers;
 };
 
 struct Kernels {
   const WidthInfo* widths;
-  void (*forward)(BatchArgs, int bags_per_group, unsigned long long* skipped);
+  // `parts` warps share a row's tiles.
+  void (*forward)(BatchArgs, int parts, unsigned long long* skipped);
   void (*sample_weight_gradient)(BatchArgs, float* result);
   void (*begin_step)(BeginStepArgs);
-  void (*sum_slices)(UpdateArgs);
   void (*update_rows)(UpdateArgs);
   int scalar_bytes;
+  int ids_for_warp;
 };
 
 }  // namespace tbegen::cuda

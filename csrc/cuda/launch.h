@@ -1,4 +1,4 @@
-// Checked launches, and a batch's features as their arguments.
+// Checked launches, and what a call's launches share.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -11,20 +11,34 @@
 
 namespace tbegen::cuda {
 
+// A set of tables as kernels read it, and what the host needs to know of it to launch them.
+struct Descriptors {
+  const DeviceTable* tables;
+  void* const* states;
+  const Segment* segments;
+  int table_count;
+  uint64_t keys;  // the rows of all tables
+  int widest;
+  int most_tiles;
+  int least_groups;  // in a warp
+};
+
+// How much the device runs at once.
+struct Capacity {
+  int multiprocessors;
+  int update_blocks;
+};
+
 // One call's surroundings.
 struct Context {
   const Library& library;
   const Kernels& kernels;
-  const std::vector<Table>& tables;
+  Capacity capacity;
+  Descriptors descriptors;
   FaultSink sink;
   cudaStream_t stream;
   // Device memory that lasts as long as the call's work.
-  std::function<void*(size_t bytes)> allocate_bytes;
-
-  template <class T>
-  T* allocate(size_t count) const {
-    return static_cast<T*>(allocate_bytes(count * sizeof(T)));
-  }
+  std::function<void*(size_t bytes)> allocate;
 };
 
 inline void check(cudaError_t status, const char* what) {
@@ -39,6 +53,9 @@ struct Grid {
   int threads = kBlock;
 };
 
+inline Grid grid_of_warps(int64_t warps) { return {ceil_div<int64_t>(warps, kWarpsPerBlock)}; }
+inline Grid grid_of_threads(int64_t threads) { return {ceil_div<int64_t>(threads, kBlock)}; }
+
 template <class... Parameters, class... Arguments>
 void launch(const char* what, void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
             const Arguments&... arguments) {
@@ -50,44 +67,8 @@ void launch(const char* what, void (*kernel)(Parameters...), Grid grid, cudaStre
   check(cudaLaunchKernelEx(&config, kernel, arguments...), what);
 }
 
-// Calls run(args, grid) for each kFeaturesPerLaunch segments. When pooling, a segment gets
-// `threads_for(segment, table)` threads, in blocks of its own; otherwise each id gets one.
-template <class ThreadsFor, class Run>
-void each_launch(const Context& context, const Batch& batch, ThreadsFor threads_for, Run run) {
-  if (context.tables.size() > kMaxTables || context.library.dim_count > kMaxWidths) {
-    refuse("CUDA serves at most ", kMaxTables, " tables and ", kMaxWidths, " widths in a module");
-  }
-  for (size_t first = 0; first < batch.segments.size(); first += kFeaturesPerLaunch) {
-    const size_t count = std::min<size_t>(kFeaturesPerLaunch, batch.segments.size() - first);
-    BatchArgs args{batch.indices,        batch.offsets,
-                   batch.sample_weights, batch.values,
-                   int(batch.ids),       int(batch.bags),
-                   context.sink,         context.library.skip_bad_ids,
-                   first == 0,           first + count == batch.segments.size(),
-                   int(count),           {}};
-    int64_t blocks = 0;
-    for (size_t f = 0; f < count; ++f) {
-      const Segment& segment = batch.segments[first + f];
-      const Table& table = context.tables[segment.table];
-      args.features[f] = {table.weight,
-                          {table.encoding.remapping},
-                          segment.value_offset,
-                          segment.value_stride,
-                          table.rows,
-                          table.padding,
-                          int(segment.first_bag),
-                          int(segment.bags),
-                          uint32_t(blocks),
-                          segment.table,
-                          table.width,
-                          table.encoding.stored_rows,
-                          table.encoding.row_bytes,
-                          table.encoding.allows_pruned_ids};
-      blocks += ceil_div<int64_t>(threads_for(segment, table), kBlock);
-    }
-    const bool pooled = context.library.pooling != Pooling::kNone;
-    run(args, Grid{pooled ? blocks : ceil_div<int64_t>(batch.ids, kBlock)});
-  }
-}
+// Copies host memory to the device through kernel arguments, so that nothing waits, and a captured
+// graph does not refer to the host's copy. `to` has room for a multiple of 8 bytes.
+void upload(cudaStream_t, void* to, const void* from, size_t bytes);
 
 }  // namespace tbegen::cuda

@@ -5,9 +5,9 @@
 
 namespace tbegen::cuda {
 
-void launch_forward(const Context&, const Batch&, int64_t* skipped);
+void launch_forward(const Context&, const BatchArgs&, int64_t* skipped);
 
 // `batch.values` is the output's gradient; `result` has a place for each id.
-void launch_sample_weight_gradient(const Context&, const Batch&, float* result);
+void launch_sample_weight_gradient(const Context&, const BatchArgs&, float* result);
 
 }  // namespace tbegen::cuda

@@ -1,5 +1,5 @@
-// The CUDA lookup and its per-sample weights' gradient. A block serves one feature, with that
-// feature's own number of lanes for a row, so mixed widths fill their warps in one launch.
+// The CUDA lookup and its per-sample weights' gradient. A warp gives each feature that feature's
+// own number of lanes for a row, so mixed widths fill their warps in one launch.
 #pragma once
 
 #include "common/math.h"
@@ -8,135 +8,168 @@
 
 namespace tbegen::cuda {
 
-constexpr int kRowsInFlight = 4;
-constexpr int64_t kNoId = -2;  // not kPrunedId, which counts in a mean
+template <class Config>
+constexpr int kLookupRows = Config::CudaTuning::kLookupRows;
 
-template <class W>
-TBEGEN_INLINE int64_t group_in_feature(const Feature& feature) {
-  return (int64_t(blockIdx.x - feature.first_block) * kBlock + threadIdx.x) / W::kLanes;
+// The tuning's cap, unless some width's rows in flight and sum need more.
+template <class Config, class... W>
+constexpr int lookup_registers(WidthList<W...>) {
+  int registers = Config::CudaTuning::kLookupRegisters;
+  for (const int words :
+       {int(ceil_div<size_t>(sizeof(typename Rows<Config, W>::Row), 4)) * kLookupRows<Config> +
+        W::kVector...}) {
+    if (words + 2 * kLookupRows<Config> + 32 > 64) registers = greater(registers, 128);
+  }
+  return registers;
 }
 
-// One lane's columns of one feature's bags.
-template <class Config, class W>
-struct Pooler {
-  using Reader = Rows<Config, W>;
-  using Row = typename Reader::Row;
+template <class Config, class Widths>
+constexpr int kLookupBlocks = blocks_with_registers(lookup_registers<Config>(Widths{}));
 
-  const BatchArgs& args;
-  const Feature& feature;
-  int column;
-  unsigned long long* skipped;
+// A warp's offsets and checked ids, in shared memory. Lane groups' entries alternate.
+template <class Config>
+struct Stage {
+  static constexpr int kForLane = greater(4, kLookupRows<Config>);
+  static constexpr uintptr_t kLeftOut = 0, kPruned = 1;
 
-  struct InFlight {
-    Row rows[kRowsInFlight];
-    float scales[kRowsInFlight];
-    int found;
-  };
-
-  // Widening an id waits for its load, so that comes after all the loads.
-  template <class Id>
-  TBEGEN_INLINE void read_ids(const int (&positions)[kRowsInFlight],
-                              int64_t (&ids)[kRowsInFlight]) const {
-    Id stored[kRowsInFlight] = {};
-#pragma unroll
-    for (int u = 0; u < kRowsInFlight; ++u) {
-      if (positions[u] >= 0) stored[u] = static_cast<const Id*>(args.indices.data)[positions[u]];
-    }
-#pragma unroll
-    for (int u = 0; u < kRowsInFlight; ++u) ids[u] = positions[u] < 0 ? kNoId : stored[u];
-  }
-
-  // Starts loading the rows at these positions; -1, padding and bad ids give zeros.
-  TBEGEN_INLINE InFlight fetch(const int (&positions)[kRowsInFlight]) const {
-    InFlight got{};
-    int64_t ids[kRowsInFlight];
-    // Every id is asked for before any row, so that their latencies overlap.
-    args.indices.wide ? read_ids<int64_t>(positions, ids) : read_ids<int32_t>(positions, ids);
-    bool suspect = false;
-#pragma unroll
-    for (int u = 0; u < kRowsInFlight; ++u) {
-      const bool counts = Reader::counts(feature, ids[u]);
-      suspect |= !counts && positions[u] >= 0;
-      if (!counts) continue;
-      got.rows[u] = Reader::load(Reader::address_of(feature, ids[u]), column);
-      got.scales[u] = args.sample_weights ? args.sample_weights[positions[u]] : 1.f;
-      ++got.found;
-    }
-    if (suspect && column == 0) {
-#pragma unroll
-      for (int u = 0; u < kRowsInFlight; ++u) {
-        if (positions[u] >= 0) judge_id(args, feature, positions[u], ids[u], skipped);
-      }
-    }
-    return got;
-  }
-
-  TBEGEN_INLINE void write(int bag, const Floats<W::kVector>& total) const {
-    store_anywhere(static_cast<typename Config::Output*>(args.values) + feature.value_offset +
-                       bag * feature.value_stride + column,
-                   total);
-  }
-
-  TBEGEN_INLINE void pool(int bag) const {
-    const Range ids = ids_of_bag(args, feature, bag);
-    Floats<W::kVector> total{};
-    int count = 0;
-    for (int i = ids.begin; i < ids.end; i += kRowsInFlight) {
-      int positions[kRowsInFlight];
-#pragma unroll
-      for (int u = 0; u < kRowsInFlight; ++u) positions[u] = i + u < ids.end ? i + u : -1;
-      const InFlight got = fetch(positions);
-#pragma unroll
-      for (int u = 0; u < kRowsInFlight; ++u) add_scaled(total, got.scales[u], got.rows[u]);
-      count += got.found;
-    }
-    if (Config::kPooling == Pooling::kMean && count > 1) {
-      const float share = 1.f / count;
-#pragma unroll
-      for (float& x : total.at) x *= share;
-    }
-    write(bag, total);
-  }
-
-  // Does nothing, and returns false, unless none of the kShortBags bags has more than one id.
-  TBEGEN_INLINE bool pool_short(int first_bag) const {
-    static_assert(kShortBags == kRowsInFlight);
-    int positions[kShortBags];
-    bool all_short = true;
-#pragma unroll
-    for (int u = 0; u < kShortBags; ++u) {
-      const Range ids = ids_of_bag(args, feature, first_bag + u);
-      positions[u] = ids.begin < ids.end ? ids.begin : -1;
-      all_short &= ids.end - ids.begin <= 1;
-    }
-    if (!all_short) return false;
-    const InFlight got = fetch(positions);
-#pragma unroll
-    for (int u = 0; u < kShortBags; ++u) {
-      Floats<W::kVector> total{};
-      add_scaled(total, got.scales[u], got.rows[u]);
-      write(first_bag + u, total);
-    }
-    return true;
-  }
+  uintptr_t rows[kForLane * kWarp];  // addresses, or one of the two above
+  float scales[kForLane * kWarp];
+  int starts[kWarp + 2];
 };
 
-// A lane group takes one tile of columns, of one bag or of kShortBags.
+// Pools one tile of columns. Each lane group streams through the ids of its bags, so that rows stay
+// in flight across their boundaries. A bag is summed in the order of its ids.
+template <class Config, class W>
+class Pooler {
+ public:
+  TBEGEN_INLINE Pooler(const BatchArgs& args, const Bags& bags, int tile, Stage<Config>& staged)
+      : args_(args), table_(bags.table), column_(W::column(tile)), staged_(staged) {
+    const int for_group = ceil_div(bags.count, W::kGroupsPerWarp);
+    bag_ = lesser(bags.count, W::group_in_warp() * for_group);
+    last_bag_ = lesser(bags.count, bag_ + for_group);
+    out_ = bags.value_offset + bag_ * bags.value_stride + column_;
+    out_stride_ = bags.value_stride;
+    bag_end_ = staged.starts[bag_ + 1];
+  }
+
+  TBEGEN_INLINE void run(unsigned long long* skipped) {
+    const int stop = staged_.starts[last_bag_];
+    for (int at = staged_.starts[bag_]; __any_sync(kWholeWarp, at < stop);) {
+      const int count = lesser(stop - at, Stage<Config>::kForLane * W::kLanes);
+      stage(at, at + count, skipped);
+      __syncwarp();
+      for (int entry = 0; entry < count; entry += kRows) add_rows(at, entry);
+      __syncwarp();
+      at += count;
+    }
+    close_bags(stop);
+  }
+
+ private:
+  using Reader = Rows<Config, W>;
+  static constexpr int kRows = kLookupRows<Config>;
+
+  static TBEGEN_INLINE int slot(int entry) {
+    return entry * W::kGroupsPerWarp + W::group_in_warp();
+  }
+
+  TBEGEN_INLINE void stage(int begin, int end, unsigned long long* skipped) {
+    constexpr int kForLane = Stage<Config>::kForLane;
+    const DeviceTable table = args_.tables[table_];
+    const int first = begin + W::lane();
+    float scales[kForLane];
+#pragma unroll
+    for (int u = 0; u < kForLane; ++u) {
+      const int position = first + u * W::kLanes;
+      scales[u] = args_.sample_weights && position < end ? args_.sample_weights[position] : 1.f;
+    }
+    int64_t ids[kForLane];
+    read_ids<W::kLanes>(args_.indices, first, end, ids);
+    bool suspect = false;
+#pragma unroll
+    for (int u = 0; u < kForLane; ++u) {
+      const bool counts = Reader::counts(table, ids[u]);
+      uintptr_t row = Stage<Config>::kLeftOut;
+      if (counts) row = uintptr_t(Reader::address_of(table, ids[u]));
+      staged_.rows[slot(u * W::kLanes + W::lane())] = counts && !row ? Stage<Config>::kPruned : row;
+      staged_.scales[slot(u * W::kLanes + W::lane())] = counts ? scales[u] : 0.f;
+      suspect |= !counts && first + u * W::kLanes < end;
+    }
+    if (suspect && column_ < W::kLanes * W::kVector) {
+#pragma unroll 1
+      for (int position = first; position < end; position += W::kLanes) {
+        judge_id(args_, table_, position, args_.indices[position], skipped);
+      }
+    }
+  }
+
+  TBEGEN_INLINE void add_rows(int at, int entry) {
+    typename Reader::Row rows[kRows] = {};
+#pragma unroll
+    for (int u = 0; u < kRows; ++u) {
+      const uintptr_t row = staged_.rows[slot(entry + u)];
+      if (row > Stage<Config>::kPruned && W::holds(column_)) {
+        rows[u] = Reader::load(reinterpret_cast<const void*>(row), column_);
+      }
+    }
+#pragma unroll
+    for (int u = 0; u < kRows; ++u) {
+      close_bags(at + entry + u);
+      add_scaled(total_, staged_.scales[slot(entry + u)], rows[u]);
+      if constexpr (Config::kPooling == Pooling::kMean) {
+        counted_ += staged_.rows[slot(entry + u)] != Stage<Config>::kLeftOut;
+      }
+    }
+  }
+
+  // Writes the bags that end at or before this position.
+  TBEGEN_INLINE void close_bags(int position) {
+#pragma unroll 1
+    for (; bag_end_ <= position && bag_ < last_bag_; bag_end_ = staged_.starts[++bag_ + 1]) {
+      if (Config::kPooling == Pooling::kMean && counted_ > 1) {
+        const float share = 1.f / counted_;
+#pragma unroll
+        for (float& x : total_.at) x *= share;
+      }
+      if (W::holds(column_)) {
+        store_output(static_cast<typename Config::Output*>(args_.values) + out_, total_);
+      }
+      out_ += out_stride_;
+      total_ = {};
+      counted_ = 0;
+    }
+  }
+
+  const BatchArgs& args_;
+  const int table_, column_;
+  Stage<Config>& staged_;
+  int bag_, last_bag_, bag_end_, counted_ = 0;
+  int64_t out_, out_stride_;
+  Floats<W::kVector> total_{};
+};
+
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock, 1)
-    pool_bags(const __grid_constant__ BatchArgs args, int bags_per_group,
-              unsigned long long* skipped) {
-  const Feature& feature = feature_of_block(args);
-  Widths::choose(feature.width, [&](auto width) {
-    using W = decltype(width);
-    const int64_t group = group_in_feature<W>(feature);
-    const int64_t first = group / W::kTiles * bags_per_group;
-    const Pooler<Config, W> pooler{args, feature, W::column(int(group % W::kTiles)), skipped};
-    if (first >= feature.bags || !W::holds(pooler.column)) return;
-    const int end =
-        first + bags_per_group < feature.bags ? int(first) + bags_per_group : feature.bags;
-    if (end - first == kShortBags && pooler.pool_short(int(first))) return;
-    for (int bag = int(first); bag < end; ++bag) pooler.pool(bag);
+__global__ void __launch_bounds__(kBlock, kLookupBlocks<Config, Widths>)
+    pool_bags(const __grid_constant__ BatchArgs args, int parts, unsigned long long* skipped) {
+  __shared__ Stage<Config> of_warps[kWarpsPerBlock];
+  Stage<Config>& staged = of_warps[warp_in_block()];
+  const int64_t share = int64_t(blockIdx.x / parts) * kWarpsPerBlock + warp_in_block();
+  each_bags(args, share, [&](const Bags& bags) {
+    staged.starts[lane_in_warp()] = bags.ids.begin;
+    if (lane_in_warp() == kWarp - 1) staged.starts[kWarp] = staged.starts[kWarp + 1] = bags.ids.end;
+    __syncwarp();
+    Widths::choose(args.tables[bags.table].width, [&](auto width) {
+      using W = decltype(width);
+      const int part = blockIdx.x % parts;
+      if constexpr (W::kTiles == 1) {
+        if (part == 0) Pooler<Config, W>(args, bags, 0, staged).run(skipped);
+      } else {
+        for (int tile = part; tile < W::kTiles; tile += parts) {
+          Pooler<Config, W>(args, bags, tile, staged).run(skipped);
+        }
+      }
+    });
+    __syncwarp();
   });
   check_offsets(args);
 }
@@ -144,30 +177,31 @@ __global__ void __launch_bounds__(kBlock, 1)
 // Without pooling. Each lane finds one id's row, and then the warp copies those 32 rows.
 // All features have one dim, but their formats may differ, so it takes a format at a time.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock, 1)
+__global__ void __launch_bounds__(kBlock, kLookupBlocks<Config, Widths>)
     gather_rows(const __grid_constant__ BatchArgs args, int, unsigned long long* skipped) {
-  int position = 0;
-  const Feature* const feature = locate_id(args, position);
-  const int64_t id = feature ? args.indices[position] : kNoId;
-  if (feature) judge_id(args, *feature, position, id, skipped);
+  const bool has_id = thread_in_grid() < args.ids;
+  const int position = int(thread_in_grid());
+  const int64_t id = has_id ? args.indices[position] : kNoId;
+  const int table_number = has_id ? table_at(args, position) : 0;
+  const DeviceTable& table = args.tables[table_number];
+  if (has_id) judge_id(args, table_number, position, id, skipped);
 
   Widths::each([&](auto width, int number) {
     using W = decltype(width);
     using Reader = Rows<Config, W>;
     using Row = typename Reader::Row;
-    constexpr int kInFlight = W::kLanes < kRowsInFlight ? W::kLanes : kRowsInFlight;
+    constexpr int kInFlight = lesser(W::kLanes, kLookupRows<Config>);
 
-    const bool is_taken = feature && feature->width == number;
+    const bool is_taken = has_id && table.width == number;
     const unsigned taken = __ballot_sync(kWholeWarp, is_taken);
     if (!taken) return;
     unsigned long long address = 0;
-    if (is_taken && Reader::counts(*feature, id)) {
-      address = uintptr_t(Reader::address_of(*feature, id));
-    }
+    if (is_taken && Reader::counts(table, id)) address = uintptr_t(Reader::address_of(table, id));
     const int count = kWarp - __clz(taken);
     auto* const out = static_cast<typename Config::Output*>(args.values) +
-                      int64_t(__shfl_sync(kWholeWarp, position, 0)) * W::kDim;
+                      int64_t(position - lane_in_warp()) * W::kDim;
 
+#pragma unroll 1
     for (int first = 0; first < count; first += kInFlight * W::kGroupsPerWarp) {
       const auto source = [&](int u) { return first + u * W::kGroupsPerWarp + W::group_in_warp(); };
       const void* from[kInFlight];
@@ -175,6 +209,7 @@ __global__ void __launch_bounds__(kBlock, 1)
       for (int u = 0; u < kInFlight; ++u) {
         from[u] = reinterpret_cast<const void*>(__shfl_sync(kWholeWarp, address, source(u)));
       }
+#pragma unroll 1
       for (int column = W::column(0); column < W::kDim; column += W::kLanes * W::kVector) {
         Row rows[kInFlight];
 #pragma unroll
@@ -186,7 +221,7 @@ __global__ void __launch_bounds__(kBlock, 1)
           Floats<W::kVector> values;
 #pragma unroll
           for (int i = 0; i < W::kVector; ++i) values.at[i] = rows[u][i];
-          if (taken >> source(u) & 1) store_anywhere(out + source(u) * W::kDim + column, values);
+          if (taken >> source(u) & 1) store_output(out + source(u) * W::kDim + column, values);
         }
       }
     }
@@ -194,41 +229,68 @@ __global__ void __launch_bounds__(kBlock, 1)
   check_offsets(args);
 }
 
-// A lane group takes one bag. `result` starts as zeros.
+// The dot products of one bag's gradient with its rows.
+template <class Config, class W>
+TBEGEN_INLINE void differentiate_bag(const BatchArgs& args, const DeviceTable& table, Range ids,
+                                     const typename Config::Output* grad, float* result) {
+  using Reader = Rows<Config, W>;
+  using Grad = Pack<typename Config::Output, W::kVector>;
+  constexpr int kRows = kLookupRows<Config>;
+  int count = Config::kPooling == Pooling::kMean ? 0 : 1;
+  for (int i = ids.begin; Config::kPooling == Pooling::kMean && i < ids.end; ++i) {
+    count += Reader::counts(table, args.indices[i]);
+  }
+  for (int first = ids.begin; first < ids.end; first += kRows) {
+    int64_t found[kRows];
+    read_ids<1>(args.indices, first, ids.end, found);
+    const void* from[kRows];
+#pragma unroll
+    for (int u = 0; u < kRows; ++u) {
+      from[u] = Reader::counts(table, found[u]) ? Reader::address_of(table, found[u]) : nullptr;
+    }
+    float dots[kRows] = {};
+#pragma unroll 1
+    for (int column = W::column(0); column < W::kDim; column += W::kLanes * W::kVector) {
+      typename Reader::Row rows[kRows] = {};
+#pragma unroll
+      for (int u = 0; u < kRows; ++u) {
+        if (from[u]) rows[u] = Reader::load(from[u], column);
+      }
+      const Grad g = Grad::is_aligned(uintptr_t(grad))
+                         ? Grad::template load<Access::kReadOnly>(grad + column)
+                         : Grad::template load<Access::kReadOnly, false>(grad + column);
+#pragma unroll
+      for (int u = 0; u < kRows; ++u) {
+#pragma unroll
+        for (int k = 0; k < W::kVector; ++k) dots[u] += rows[u][k] * g[k];
+      }
+    }
+#pragma unroll
+    for (int u = 0; u < kRows; ++u) {
+      const float dot = W::across_group(math::Sum{}, dots[u]);
+      if (W::lane() == 0 && from[u]) result[first + u] = dot / count;
+    }
+  }
+}
+
+// Lane groups take a warp's bags in turn. `result` starts as zeros.
 template <class Config, class Widths>
 __global__ void __launch_bounds__(kBlock, 1)
     sample_weight_gradient(const __grid_constant__ BatchArgs args, float* result) {
-  const Feature& feature = feature_of_block(args);
-  Widths::choose(feature.width, [&](auto width) {
-    using W = decltype(width);
-    using Reader = Rows<Config, W>;
-    using Output = typename Config::Output;
-    using Grad = Pack<Output, W::kVector>;
-    const int64_t bag = group_in_feature<W>(feature);
-    if (bag >= feature.bags) return;
-    const Range ids = ids_of_bag(args, feature, int(bag));
-    const Output* const grad =
-        static_cast<const Output*>(args.values) + feature.value_offset + bag * feature.value_stride;
-    int count = Config::kPooling == Pooling::kMean ? 0 : 1;
-    for (int i = ids.begin; Config::kPooling == Pooling::kMean && i < ids.end; ++i) {
-      count += Reader::counts(feature, args.indices[i]);
-    }
-    for (int i = ids.begin; i < ids.end; ++i) {
-      const int64_t id = args.indices[i];
-      if (!Reader::counts(feature, id)) continue;
-      const void* const address = Reader::address_of(feature, id);
-      float dot = 0.f;
-      for (int column = W::column(0); column < W::kDim; column += W::kLanes * W::kVector) {
-        const auto w = Reader::load(address, column);
-        const Grad g = Grad::is_aligned(uintptr_t(grad))
-                           ? Grad::template load<true>(grad + column)
-                           : Grad::template load<true, false>(grad + column);
-#pragma unroll
-        for (int k = 0; k < W::kVector; ++k) dot += w[k] * g[k];
+  each_bags(args, warp_in_grid(), [&](const Bags& bags) {
+    const DeviceTable& table = args.tables[bags.table];
+    Widths::choose(table.width, [&](auto width) {
+      using W = decltype(width);
+      for (int first = 0; first < bags.count; first += W::kGroupsPerWarp) {
+        const int bag = first + W::group_in_warp();
+        const Range ids{__shfl_sync(kWholeWarp, bags.ids.begin, bag),
+                        __shfl_sync(kWholeWarp, bags.ids.end, bag)};
+        if (ids.begin == ids.end) continue;
+        const auto* const grad = static_cast<const typename Config::Output*>(args.values) +
+                                 bags.value_offset + bag * bags.value_stride;
+        differentiate_bag<Config, W>(args, table, ids, grad, result);
       }
-      dot = W::across_group(math::Sum{}, dot);
-      if (W::lane() == 0) result[i] = dot / count;
-    }
+    });
   });
 }
 

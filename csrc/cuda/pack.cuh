@@ -24,6 +24,13 @@ TBEGEN_INLINE uint32_t narrow(float x, Float16, uint32_t noise) {
   return narrow(rounding::to_random_float16(x, noise), Float16{});
 }
 
+enum class Access {
+  kPlain,
+  kReadOnly,       // the kernel never writes this memory
+  kOnce,           // evicted first, so that what is used again stays in L2
+  kBetweenBlocks,  // past L1, for one block to read what another wrote before a fence
+};
+
 // Kept as stored until it is used, so that a load in flight takes few registers.
 template <class T, int N>
 struct Pack {
@@ -35,8 +42,7 @@ struct Pack {
 
   static TBEGEN_INLINE bool is_aligned(uintptr_t address) { return address % kAccess == 0; }
 
-  // `ReadOnly` promises that the kernel never writes this memory.
-  template <bool ReadOnly, bool Aligned = true>
+  template <Access How, bool Aligned = true>
   static TBEGEN_INLINE Pack load(const T* from) {
     Pack pack{};
     constexpr int kStep = Aligned ? kAccess : sizeof(T);
@@ -45,21 +51,21 @@ struct Pack {
       const char* const at = reinterpret_cast<const char*>(from) + byte;
       uint32_t* const to = pack.words + byte / 4;
       if constexpr (kStep == 16) {
-        const uint4 x = read<ReadOnly, uint4>(at);
+        const uint4 x = read<How, uint4>(at);
         to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
       } else if constexpr (kStep == 8) {
-        const uint2 x = read<ReadOnly, uint2>(at);
+        const uint2 x = read<How, uint2>(at);
         to[0] = x.x, to[1] = x.y;
       } else if constexpr (kStep == 4) {
-        to[0] = read<ReadOnly, unsigned>(at);
+        to[0] = read<How, unsigned>(at);
       } else {
-        to[0] |= uint32_t(read<ReadOnly, unsigned short>(at)) << (byte % 4 * 8);
+        to[0] |= uint32_t(read<How, unsigned short>(at)) << (byte % 4 * 8);
       }
     }
     return pack;
   }
 
-  template <bool Aligned = true>
+  template <Access How, bool Aligned = true>
   TBEGEN_INLINE void store(T* to) const {
     constexpr int kStep = Aligned ? kAccess : sizeof(T);
 #pragma unroll
@@ -67,13 +73,13 @@ struct Pack {
       void* const at = reinterpret_cast<char*>(to) + byte;
       const uint32_t* const from = words + byte / 4;
       if constexpr (kStep == 16) {
-        *static_cast<uint4*>(at) = uint4{from[0], from[1], from[2], from[3]};
+        write<How>(at, uint4{from[0], from[1], from[2], from[3]});
       } else if constexpr (kStep == 8) {
-        *static_cast<uint2*>(at) = uint2{from[0], from[1]};
+        write<How>(at, uint2{from[0], from[1]});
       } else if constexpr (kStep == 4) {
-        *static_cast<uint32_t*>(at) = from[0];
+        write<How>(at, from[0]);
       } else {
-        *static_cast<uint16_t*>(at) = uint16_t(from[0] >> (byte % 4 * 8));
+        write<How>(at, uint16_t(from[0] >> (byte % 4 * 8)));
       }
     }
   }
@@ -100,19 +106,43 @@ struct Pack {
   }
 
  private:
-  template <bool ReadOnly, class Word>
+  template <Access How, class Word>
   static TBEGEN_INLINE Word read(const void* at) {
-    return ReadOnly ? __ldg(static_cast<const Word*>(at)) : *static_cast<const Word*>(at);
+    const Word* const from = static_cast<const Word*>(at);
+    if (How == Access::kReadOnly) return __ldg(from);
+    if (How == Access::kOnce) return __ldcs(from);
+    return How == Access::kBetweenBlocks ? __ldcg(from) : *from;
+  }
+
+  template <Access How, class Word>
+  static TBEGEN_INLINE void write(void* at, Word word) {
+    Word* const to = static_cast<Word*>(at);
+    if (How == Access::kOnce) return __stcs(to, word);
+    if (How == Access::kBetweenBlocks) return __stcg(to, word);
+    *to = word;
   }
 };
 
-// An output's columns start wherever the features before them end, so they may be unaligned.
 template <class T, int N>
-TBEGEN_INLINE void store_anywhere(T* to, const Floats<N>& values) {
+TBEGEN_INLINE Pack<T, N> pack_of(const Floats<N>& values) {
   Pack<T, N> pack{};
 #pragma unroll
   for (int i = 0; i < N; ++i) pack.set(i, values.at[i]);
-  pack.is_aligned(uintptr_t(to)) ? pack.store(to) : pack.template store<false>(to);
+  return pack;
+}
+
+// An output's columns start wherever the features before them end, so they may be unaligned.
+template <class T, int N>
+TBEGEN_INLINE void store_output(T* to, const Floats<N>& values) {
+  const auto pack = pack_of<T>(values);
+  pack.is_aligned(uintptr_t(to)) ? pack.template store<Access::kOnce>(to)
+                                 : pack.template store<Access::kPlain, false>(to);
+}
+
+TBEGEN_INLINE void prefetch_to_l2([[maybe_unused]] const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
 
 template <int N, class Numbers>

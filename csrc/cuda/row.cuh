@@ -7,13 +7,6 @@
 
 namespace tbegen::cuda {
 
-// A row, and the range of sorted entries that are its occurrences.
-struct alignas(16) Run {
-  int table;
-  uint32_t row;
-  Range entries;
-};
-
 // A pack for each state from `Slot` on. Those of per-row state stay unused.
 template <class States, int N, int Slot = 0, bool = (Slot < States::kCount)>
 struct StatePacks {};
@@ -33,6 +26,12 @@ TBEGEN_INLINE auto& pack_at(Packs& packs) {
   }
 }
 
+template <class States>
+constexpr int kElementBytes = 0;
+template <class... States>
+constexpr int kElementBytes<StateList<States...>> =
+    (0 + ... + (States::kPerRow ? 0 : int(sizeof(typename States::Type))));
+
 // A narrow row is loaded once and stays in registers. A wide one keeps its summed gradient in the
 // warp's staging row, and is read again by each pass, so that no width spills.
 template <class Config, class W>
@@ -41,33 +40,38 @@ class Row {
   static constexpr int kDim = W::kDim;
   using States = typename Config::Optimizer::States;
 
+  // The registers that a lane's share of the gradient, weight and state takes.
+  static constexpr int kWords = (W::kInRegisters ? W::kTiles : 1) * W::kVector *
+                                (4 + sizeof(typename Config::Weight) + kElementBytes<States>) / 4;
+
   TBEGEN_INLINE Row(const UpdateArgs& args, const Run& run)
       : states_(args.states + run.table * States::kCount), row_(run.row) {
     const DeviceTable& table = args.tables[run.table];
     weight_ = static_cast<Weight*>(table.weight) + row_ * kDim;
     if constexpr (Config::kStochasticRounding && kHasHalves) {
-      noise_key_ = rounding::row_key(args.step->key, table.name_hash, table.ids[run.row]);
+      noise_key_ = rounding::row_key(args.work.state->key, table.name_hash, table.ids[run.row]);
     }
     // The row's own loads go first, so that they are in flight while the gradient is summed.
     unrolled<States::kCount>([&](auto slot) {
       if constexpr (SlotOf<slot, States>::kPerRow) {
         using Value = Pack<typename SlotOf<slot, States>::Type, 1>;
-        per_row_[slot] = Value::template load<false>(this->template state<slot>())[0];
+        per_row_[slot] = Value::template load<Access::kPlain>(this->template state<slot>())[0];
       }
     });
     if constexpr (W::kInRegisters) {
       each_tile([&](int tile, int column) { load(tiles_[tile], column); });
+      each_tile([&](int tile, int column) {
+        tiles_[tile].grad = run.length ? sum_run<Config, W>(args, run, column)
+                                       : load_floats<kVector>(staging_row(args) + column);
+      });
     } else {
-      staging_ = args.staging + thread_in_grid() / kWarp * args.row_stride;
+      staging_ = staging_row(args);
+      each_tile([&](int, int column) { prefetch(column); });
+      if (run.length == 0) return;
+      each_tile([&](int, int column) {
+        store_floats(staging_ + column, sum_run<Config, W>(args, run, column));
+      });
     }
-    each_tile([&](int tile, int column) {
-      const auto grad = sum_run<Config, W>(args, table, run.entries, column);
-      if constexpr (W::kInRegisters) {
-        tiles_[tile].grad = grad;
-      } else {
-        store_anywhere(staging_ + column, grad);
-      }
-    });
   }
 
   template <int Slot>
@@ -80,7 +84,7 @@ class Row {
     __syncwarp(W::group_mask());  // every lane has read the old value
     Pack<typename SlotOf<Slot, States>::Type, 1> pack{};
     round_into(pack, 0, value, Slot + 1, 0);
-    if (W::lane() == 0) pack.store(state<Slot>());
+    if (W::lane() == 0) pack.template store<Access::kPlain>(state<Slot>());
   }
 
   template <class Op, class F>
@@ -109,6 +113,7 @@ class Row {
  private:
   using Weight = typename Config::Weight;
   static constexpr int kVector = W::kVector;
+  static constexpr Access kRead = W::kInRegisters ? Access::kOnce : Access::kPlain;
   static constexpr bool kHasHalves = sizeof(Weight) == 2 || States::kHasHalves;
 
   // This lane's numbers in one tile.
@@ -143,7 +148,7 @@ class Row {
     template <class T>
     TBEGEN_INLINE void write(Pack<T, kVector>& pack, T* to, int stream, float value) const {
       row.round_into(pack, Index, value, stream, column + Index);
-      if (Index == kVector - 1) pack.store(to + column);
+      if (Index == kVector - 1) pack.template store<Access::kOnce>(to + column);
     }
   };
 
@@ -155,6 +160,7 @@ class Row {
         if (W::holds(W::column(tile))) f(tile, W::column(tile));
       });
     } else {
+#pragma unroll 1
       for (int column = W::column(0); column < kDim; column += W::kLanes * kVector) f(0, column);
     }
   }
@@ -165,14 +171,23 @@ class Row {
     return static_cast<typename State::Type*>(states_[Slot]) + row_ * (State::kPerRow ? 1 : kDim);
   }
 
+  TBEGEN_INLINE void prefetch(int column) const {
+    prefetch_to_l2(weight_ + column);
+    unrolled<States::kCount>([&](auto slot) {
+      if constexpr (!SlotOf<slot, States>::kPerRow) {
+        prefetch_to_l2(this->template state<slot>() + column);
+      }
+    });
+  }
+
   // The compiler drops the loads that go unused.
   TBEGEN_INLINE void load(Tile& tile, int column) const {
-    tile.weight = Pack<Weight, kVector>::template load<false>(weight_ + column);
+    tile.weight = Pack<Weight, kVector>::template load<kRead>(weight_ + column);
     unrolled<States::kCount>([&](auto slot) {
       if constexpr (!SlotOf<slot, States>::kPerRow) {
         using Values = Pack<typename SlotOf<slot, States>::Type, kVector>;
         pack_at<slot>(tile.states) =
-            Values::template load<false>(this->template state<slot>() + column);
+            Values::template load<kRead>(this->template state<slot>() + column);
       }
     });
   }
@@ -183,9 +198,7 @@ class Row {
     } else {
       Tile fetched{};
       load(fetched, column);
-      const auto grad = Pack<float, kVector>::template load<false>(staging_ + column);
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) fetched.grad.at[i] = grad[i];
+      fetched.grad = load_floats<kVector>(staging_ + column);
       return fetched;
     }
   }

@@ -7,16 +7,16 @@
 
 namespace tbegen::cuda {
 
-// `Count` bytes from an address that is a multiple of `Access`.
-template <int Count, int Access>
+// `Count` bytes from an address that is a multiple of `Alignment`.
+template <int Count, int Alignment>
 struct Bytes {
   uint32_t words[ceil_div(Count, 4)];
 
   static TBEGEN_INLINE Bytes load(const uint8_t* from) {
-    if constexpr (Access > 1) {
+    if constexpr (Alignment > 1) {
       using Halves = Pack<Float16, Count / 2>;
-      return bit_cast<Bytes>(
-          Halves::template load<true, Access == Count>(reinterpret_cast<const Float16*>(from)));
+      return bit_cast<Bytes>(Halves::template load<Access::kReadOnly, Alignment == Count>(
+          reinterpret_cast<const Float16*>(from)));
     } else {
       Bytes bytes{};
 #pragma unroll
@@ -74,28 +74,29 @@ struct Encoded<Float8Rows<ExponentBits, Bias>, N> {
 template <class T, int N>
 struct Encoded<FloatRows<T>, N> : Pack<T, N> {
   static TBEGEN_INLINE Encoded load(const uint8_t* row, int column) {
-    return {Pack<T, N>::template load<true>(reinterpret_cast<const T*>(row) + column)};
+    return {Pack<T, N>::template load<Access::kReadOnly>(reinterpret_cast<const T*>(row) + column)};
   }
 };
 
-// `address_of` and `load` are for ids that count: neither padding nor bad.
+// `address_of` is for ids that count: neither padding nor bad.
 template <class Config, class W, class Format = typename W::Format>
 struct Rows {
   using Row = Encoded<Format, W::kVector>;
 
-  static TBEGEN_INLINE bool counts(const Feature& feature, int64_t id) {
-    return row_of(feature, id) != kNoRow || feature.is_pruned_id(id);
+  static TBEGEN_INLINE bool counts(const DeviceTable& table, int64_t id) {
+    return has_row(table, id) || table.encoding.is_pruned_id(id);
   }
 
   // Null for a pruned row.
-  static TBEGEN_INLINE const void* address_of(const Feature& feature, int64_t id) {
-    const uint32_t row = feature.remapping && id >= 0 ? __ldg(feature.remapping + id) : id;
-    if (row >= feature.stored_rows) return nullptr;
-    return static_cast<const uint8_t*>(feature.weight) + int64_t(row) * feature.row_bytes;
+  static TBEGEN_INLINE const void* address_of(const DeviceTable& table, int64_t id) {
+    const Encoding& encoding = table.encoding;
+    const uint32_t row = encoding.remapping && id >= 0 ? __ldg(encoding.remapping + id) : id;
+    if (row >= encoding.stored_rows) return nullptr;
+    return static_cast<const uint8_t*>(table.weight) + int64_t(row) * encoding.row_bytes;
   }
 
   static TBEGEN_INLINE Row load(const void* address, int column) {
-    return address ? Row::load(static_cast<const uint8_t*>(address), column) : Row{};
+    return Row::load(static_cast<const uint8_t*>(address), column);
   }
 };
 
@@ -104,16 +105,16 @@ struct Rows<Config, W, void> {
   using Weight = typename Config::Weight;
   using Row = Pack<Weight, W::kVector>;
 
-  static TBEGEN_INLINE bool counts(const Feature& feature, int64_t id) {
-    return row_of(feature, id) != kNoRow;
+  static TBEGEN_INLINE bool counts(const DeviceTable& table, int64_t id) {
+    return has_row(table, id);
   }
 
-  static TBEGEN_INLINE const void* address_of(const Feature& feature, int64_t id) {
-    return static_cast<const Weight*>(feature.weight) + int64_t(uint32_t(id)) * W::kDim;
+  static TBEGEN_INLINE const void* address_of(const DeviceTable& table, int64_t id) {
+    return static_cast<const Weight*>(table.weight) + int64_t(uint32_t(id)) * W::kDim;
   }
 
   static TBEGEN_INLINE Row load(const void* address, int column) {
-    return Row::template load<true>(static_cast<const Weight*>(address) + column);
+    return Row::template load<Access::kReadOnly>(static_cast<const Weight*>(address) + column);
   }
 };
 

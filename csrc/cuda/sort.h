@@ -12,7 +12,7 @@ namespace tbegen::cuda {
 // it only sets `scratch_bytes`.
 template <class Key>
 cudaError_t sort_pairs(void* scratch, size_t& scratch_bytes, const Key* keys, Key* sorted_keys,
-                       const uint64_t* values, uint64_t* sorted_values, int count, int key_bits,
+                       const uint32_t* values, uint32_t* sorted_values, int count, int key_bits,
                        cudaStream_t stream);
 
 }  // namespace tbegen::cuda

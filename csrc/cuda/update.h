@@ -1,35 +1,35 @@
-// Launches one optimizer step, in two parts so that the second can go to a side stream.
+// One optimizer step's launches, in parts that may go to different streams and different calls.
 #pragma once
 
-#include "cuda/launch.h"
+#include "cuda/plan.h"
 
 namespace tbegen::cuda {
 
 class UpdateLaunch {
  public:
-  // Everything that reads the caller's tensors, on the context's stream. With `copy_gradient`,
-  // the second part reads none of them.
-  UpdateLaunch(Context, const Step&, bool copy_gradient);
+  // Needs only the batches' ids.
+  UpdateLaunch(const Context&, const std::vector<BatchArgs>& batches);
 
-  // The sort and the update.
+  // Lays out all the scratch memory, the plan's too.
+  void place(Carver&);
+
+  const Plan& plan() const { return plan_; }
+
+  // Reads the hyperparameters and advances the step, on the context's stream, after `Plan::list`.
+  // With `copy_gradient`, `finish` reads none of the caller's tensors.
+  void begin(const Context&, const Step&, const uint8_t* frozen, bool copy_gradient);
+
+  // Changes the rows, after `begin` and `Plan::sort`.
   void finish(cudaStream_t) const;
 
  private:
   void gather_gradients(const Context&, const Step&, bool copy_gradient);
-  std::vector<uint64_t> describe_tables(const Context&, const Step&);
-  void allocate(const Context&);
-  cudaError_t sort(void* scratch, size_t& scratch_bytes, cudaStream_t) const;
 
   const Kernels& kernels_;
+  Plan plan_;
   UpdateArgs args_{};
-  StepState* state_ = nullptr;
-  std::vector<uint32_t> grad_offsets_;  // by batch
-  Keys unsorted_keys_{};
-  Occurrence* unsorted_ = nullptr;
-  Occurrence* sorted_ = nullptr;
-  void* sort_scratch_ = nullptr;
-  size_t sort_scratch_bytes_ = 0;
-  int64_t update_blocks_ = 0;
+  void* scalars_ = nullptr;
+  int64_t blocks_;
 };
 
 }  // namespace tbegen::cuda

@@ -1,4 +1,4 @@
-// The CUDA update: finds each row's run in the sorted ids, sums it, and runs the optimizer.
+// The CUDA update: sums each planned run's gradient, and runs the optimizer on its row.
 #pragma once
 
 #include "cuda/row.cuh"
@@ -11,9 +11,10 @@ TBEGEN_INLINE double value_of(const Hyperparameter& given) {
     case Dtype::kFloat64:
       return *static_cast<const double*>(given.data);
     case Dtype::kFloat16:
-      return Pack<Float16, 1>::load<true>(static_cast<const Float16*>(given.data))[0];
+      return Pack<Float16, 1>::load<Access::kReadOnly>(static_cast<const Float16*>(given.data))[0];
     case Dtype::kBFloat16:
-      return Pack<BFloat16, 1>::load<true>(static_cast<const BFloat16*>(given.data))[0];
+      return Pack<BFloat16, 1>::load<Access::kReadOnly>(
+          static_cast<const BFloat16*>(given.data))[0];
     default:
       return *static_cast<const float*>(given.data);
   }
@@ -34,68 +35,91 @@ __global__ void begin_step(const __grid_constant__ BeginStepArgs args) {
       Optimizer::hoist(values, double(clock.step));
 }
 
-// Each lane looks at one sorted entry from `first` on. Returns whether a run starts there, and
-// within the tile; if so, fills `run`. The whole warp calls this.
-TBEGEN_INLINE bool find_run(const UpdateArgs& args, int first, Run& run) {
-  const auto key_at = [&](int i) { return i < args.count ? args.keys[i] : args.no_key; };
-  const int lane = threadIdx.x % kWarp;
-  const int i = first + lane;
-  const uint64_t key = key_at(i);
-  const bool is_boundary = i == 0 || key_at(i - 1) != key;
-  const bool starts_run = is_boundary && lane < args.tile && key != args.no_key;
-  const unsigned later_boundaries = __ballot_sync(kWholeWarp, is_boundary) >> lane >> 1;
-  int end = i + __ffs(later_boundaries);
-
-  if (__any_sync(kWholeWarp, starts_run && !later_boundaries)) {  // the last run may go on
-    const uint64_t last_key = key_at(first + kWarp - 1);
-    const auto has_ended = [&](int at) { return key_at(at) != last_key; };
-    int last_end = first_passed(first + kWarp, first + 2 * kWarp, has_ended);  // usually enough
-    if (last_end == first + 2 * kWarp) last_end = first_passed(last_end, args.count, has_ended);
-    if (!later_boundaries) end = last_end;
+// The tuning's cap, unless some width's share of a row needs more.
+template <class Config, class... W>
+constexpr int update_registers(WidthList<W...>) {
+  int registers = Config::CudaTuning::kUpdateRegisters;
+  for (const int words : {Row<Config, W>::kWords...}) {
+    registers = greater(registers, words > 32 ? 255 : words > 16 ? 128 : 0);
   }
-  if (starts_run) {
-    const int table = table_of_key(args, key);
-    run = {table, uint32_t(key - args.tables[table].first_key), {i, end}};
-  }
-  return starts_run;
+  return registers;
 }
 
-// A warp takes the runs that start in its tile of sorted entries, and deals them to lane groups.
 template <class Config, class Widths>
-__global__ void __launch_bounds__(kBlock, 1) update_rows(const __grid_constant__ UpdateArgs args) {
-  using Optimizer = typename Config::Optimizer;
+constexpr int kUpdateBlocks = blocks_with_registers(update_registers<Config>(Widths{}));
+
+// Deals runs to lane groups. `width` is that of the run with this lane's number, or -1 for none.
+template <class Config, class Widths>
+TBEGEN_INLINE void update_runs(const UpdateArgs& args, const Run* runs, int width,
+                               const typename Config::Optimizer::Scalars& scalars) {
+  // They nearly always have one width. Where tables meet, they are taken a width at a time.
+  for (unsigned left = __ballot_sync(kWholeWarp, width >= 0); left;) {
+    const int begin = __ffs(left) - 1;
+    const int chosen = __shfl_sync(kWholeWarp, width, begin);
+    const unsigned others = __ballot_sync(kWholeWarp, width != chosen) & ~first_lanes(begin);
+    const int end = others ? __ffs(others) - 1 : kWarp;
+    left &= ~first_lanes(end);
+    Widths::choose(chosen, [&](auto width_type) {
+      using W = decltype(width_type);
+#pragma unroll 1
+      for (int r = begin + W::group_in_warp(); r < end; r += W::kGroupsPerWarp) {
+        const Run run = runs[r];
+        Row<Config, W> row(args, run);
+        Config::Optimizer::update(row, scalars);
+      }
+    });
+    __syncwarp();  // before `runs` or the staging row is used again
+  }
+}
+
+// As many blocks as fit on the device. Each warp takes piece after piece of work: a slice, or a few
+// short runs for each of its lane groups. Slices come first, since the longest chains start there.
+template <class Config, class Widths>
+__global__ void __launch_bounds__(kBlock, kUpdateBlocks<Config, Widths>)
+    update_rows(const __grid_constant__ UpdateArgs args) {
+  using Scalars = typename Config::Optimizer::Scalars;
+  __shared__ Scalars scalars;
   __shared__ Run block_runs[kWarpsPerBlock][kWarp];
-  if (args.step->dropped) return;
-  Run* const runs = block_runs[threadIdx.x / kWarp];
-  const auto scalars = *static_cast<const typename Optimizer::Scalars*>(args.scalars);
-  const int64_t stride = int64_t(gridDim.x) * kWarpsPerBlock * args.tile;
+  __shared__ Occurrences block_occurrences[kWarpsPerBlock];
+  __shared__ int slices, short_runs, runs_in_piece, pieces;  // not to take registers
+  const int warps = gridDim.x * kWarpsPerBlock;
+  if (threadIdx.x == 0) {
+    const StepState state = *args.work.state;
+    scalars = *static_cast<const Scalars*>(args.scalars);
+    slices = state.slices;
+    short_runs = state.runs;
+    const int rounds = lesser(ceil_div(state.runs + 1, warps * args.groups), args.rounds);
+    runs_in_piece = lesser(rounds * args.groups, kWarp);
+    pieces = state.dropped ? 0 : slices + ceil_div(short_runs, runs_in_piece);
+  }
+  __syncthreads();
 
-  for (int64_t first = thread_in_grid() / kWarp * args.tile; first < args.count; first += stride) {
-    Run run{};
-    const bool found = find_run(args, int(first), run);
-    const unsigned finders = __ballot_sync(kWholeWarp, found);
-    const auto rank_of = [&](int lane) { return __popc(finders & ((1u << lane) - 1)); };
-    const int width = found ? args.tables[run.table].width : -1;
-    if (found) runs[rank_of(threadIdx.x % kWarp)] = run;
-    __syncwarp();
-
-    // A tile nearly always has one width. Where tables meet, it is taken a width at a time.
-    for (unsigned left = finders; left;) {
-      const int leader = __ffs(left) - 1;
-      const int chosen = __shfl_sync(kWholeWarp, width, leader);
-      const unsigned others = left & __ballot_sync(kWholeWarp, width != chosen);
-      const unsigned taken = others ? left & ((others & -others) - 1) : left;
-      left ^= taken;
-      const int begin = rank_of(leader), end = begin + __popc(taken);
-      Widths::choose(chosen, [&](auto width_type) {
-        using W = decltype(width_type);
-        for (int r = begin + W::group_in_warp(); r < end; r += W::kGroupsPerWarp) {
-          Row<Config, W> row(args, runs[r]);
-          Optimizer::update(row, scalars);
-        }
-      });
-      __syncwarp();  // before `runs` or the staging row is used again
+  Run* const runs = block_runs[warp_in_block()];
+  const auto width_of = [&](int table) {
+    return args.frozen && args.frozen[table] ? -1 : args.tables[table].width;
+  };
+  for (int piece = int(warp_in_grid()); piece < pieces;) {
+    int next = piece;
+    if (args.dynamic && lane_in_warp() == 0 && pieces > warps)
+      next = atomicAdd(&args.work.state->taken, 1);
+    int width = -1;
+    if (piece < slices) {
+      const Slice& slice = args.work.slices[piece];
+      const int chosen = width_of(slice.table);
+      if (chosen >= 0 &&
+          sum_slice<Config, Widths>(args, slice, chosen, block_occurrences[warp_in_block()]) &&
+          lane_in_warp() == 0) {
+        runs[0] = {slice.row, uint32_t(slice.table), 0, 0, 0};
+        width = chosen;
+      }
+    } else if (const int r = (piece - slices) * runs_in_piece + lane_in_warp();
+               lane_in_warp() < runs_in_piece && r < short_runs) {
+      const Run run = runs[lane_in_warp()] = args.work.runs[r];
+      width = width_of(run.table);
     }
+    __syncwarp();
+    update_runs<Config, Widths>(args, runs, width, scalars);
+    piece = warps + __shfl_sync(kWholeWarp, next, 0);
   }
 }
 

@@ -1,7 +1,7 @@
 // A row's width as a type, and the choice among a library's widths inside a kernel.
 #pragma once
 
-#include "cuda/kernels.h"
+#include "cuda/warp.cuh"
 
 namespace tbegen::cuda {
 
@@ -40,7 +40,7 @@ struct Width {
 
 template <class... Widths>
 struct WidthList {
-  static constexpr WidthInfo kInfo[] = {{Widths::kLanes, Widths::kTiles, Widths::kInRegisters}...};
+  static constexpr WidthInfo kInfo[] = {{Widths::kLanes, Widths::kTiles}...};
 
   // Calls f(width, its number) for each.
   template <class F>

@@ -321,6 +321,7 @@ void Scheduler::record_deadlock() {
 
 Fault run_grid(dim3 grid, dim3 block, uint64_t seed, const std::function<void()>& kernel) {
   if (!scheduler) scheduler = new Scheduler();
+  forget_stores();
   gridDim = grid;
   blockDim = block;
   return scheduler->run(seed, kernel);
@@ -349,6 +350,10 @@ unsigned vote(Collective kind, unsigned mask, bool predicate, Site site) {
 }
 
 void barrier(Site site) { scheduler->meet_block({Collective::syncthreads, 0, site}); }
+
+void stop_kernel(const char* what, Site site) {
+  scheduler->stop(cudaErrorLaunchFailure, [&] { return what + (" at " + describe(site)); });
+}
 
 void misaligned(const void* address, size_t bytes, Site site) {
   scheduler->stop(cudaErrorMisalignedAddress, [&] {

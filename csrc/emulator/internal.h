@@ -18,6 +18,15 @@ Fault run_grid(dim3 grid, dim3 block, uint64_t seed, const std::function<void()>
 // Defers `work` until a synchronisation depends on it.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
 
+// `bytes` are a kernel's arguments, or what is filled or copied.
+void trace(cudaStream_t stream, const char* what, size_t bytes);
+
+// Abandons the running kernel, from one of its threads. Nothing on that stack is destroyed.
+[[noreturn]] void stop_kernel(const char* what, Site site);
+
+// A launch's stores are visible to the next.
+void forget_stores();
+
 // Records an error for cudaGetLastError and cudaGetErrorString, and returns its code.
 cudaError_t fail(cudaError_t code, const std::string& message);
 

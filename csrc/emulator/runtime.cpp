@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <deque>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -134,6 +135,13 @@ cudaError_t fail(cudaError_t code, const std::string& message) {
   return record(code, message);
 }
 
+void trace(cudaStream_t stream, const char* what, size_t bytes) {
+  if (const char* path = std::getenv("TBEGEN_EMULATOR_TRACE"); path && *path) {
+    std::ofstream(path, std::ios::app)
+        << (stream ? "side " : "main ") << what << ' ' << bytes << '\n';
+  }
+}
+
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   Lock lock;
   return push(stream, std::move(work));
@@ -172,6 +180,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
                                              "': set it to a whole number below 2^64");
     }
   }
+  trace(config.stream, "kernel", parameter_bytes);
   return enqueue(config.stream, [=, kernel = std::move(kernel)] {
     device().fault = run_grid(grid, block, seed, kernel);
   });
@@ -199,6 +208,16 @@ cudaError_t cudaDeviceSynchronize() {
   return end_synchronisation();
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = 2;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int, size_t) {
+  *blocks = 2;
+  return cudaSuccess;
+}
+
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   if (posix_memalign(memory, 256, bytes) != 0) {
     return fail(cudaErrorMemoryAllocation, "cannot allocate " + std::to_string(bytes) + " bytes");
@@ -212,6 +231,7 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   if (!memory) return fail(cudaErrorInvalidValue, "cudaMemsetAsync got a null pointer");
+  trace(stream, "fill", bytes);
   return enqueue(stream, [=] { std::memset(memory, value, bytes); });
 }
 
@@ -219,6 +239,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   if (!to || !from) return fail(cudaErrorInvalidValue, "cudaMemcpyAsync got a null pointer");
+  trace(stream, "copy", bytes);
   Lock lock;
   if (kind == cudaMemcpyHostToDevice && !is_pinned(from)) {
     // CUDA stages pageable memory before it returns, so the caller may reuse it at once.
@@ -228,7 +249,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return push(stream, [=] { std::memcpy(to, from, bytes); });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
   Lock lock;
   *stream = device().streams.emplace_back(std::make_shared<CUstream_st>()).get();
   return cudaSuccess;
@@ -258,7 +279,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* status,
+                                     unsigned long long*) {
   *status = cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }

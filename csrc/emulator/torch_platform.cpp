@@ -1,4 +1,5 @@
 #include "emulator.h"
+#include "internal.h"
 #include "torch/cuda_platform.h"
 
 namespace tbegen::cuda::platform {
@@ -7,7 +8,9 @@ std::shared_ptr<void> use_device(Device) { return nullptr; }
 
 cudaStream_t current_stream(Device) { return nullptr; }
 
-void mark_uninitialised(void* memory, size_t bytes) { emulator::poison(memory, bytes); }
+void mark_uninitialised(void* memory, size_t bytes, cudaStream_t stream) {
+  emulator::enqueue(stream, [=] { emulator::poison(memory, bytes); });
+}
 
 cudaError_t before_return(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
 

@@ -50,6 +50,7 @@ struct BatchArguments {
   Tensor offsets;
   std::optional<Tensor> sample_weights;
   Numbers batch_sizes;  // for each feature, each rank's; empty if all are equal
+  int64_t ticket = 0;
 };
 
 // Which tensors a call must not share with its caller, who may reuse them while it still runs.

@@ -20,7 +20,12 @@ class Channel {
  public:
   virtual ~Channel() = default;
 
-  // Adds the number of skipped ids to `*skipped`, if given.
+  // All later calls are for these tables. They may differ from those bound before in their memory
+  // and their rows, and in nothing else.
+  virtual void bind(const TableSet&) {}
+
+  // Adds the number of skipped ids to `*skipped`, if given. For a batch with a ticket, it may begin
+  // the update's work.
   virtual void forward(const TableSet&, const Batch&, int64_t* skipped) = 0;
   virtual void sample_weight_gradient(const TableSet&, const Batch&, float* result) = 0;
   virtual void update(Update) = 0;

@@ -1,20 +1,17 @@
 #include <mutex>
 #include <numeric>
 
+#include "cuda/describe.h"
 #include "cuda/lookup.h"
-#include "cuda/update.h"
 #include "torch/backend.h"
 #include "torch/cuda_faults.h"
-#include "torch/cuda_platform.h"
+#include "torch/cuda_workspace.h"
 
 namespace tbegen::cuda {
 namespace {
 
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(stream, &status), "query a stream");
-  return status != cudaStreamCaptureStatusNone;
-}
+// A plan's few blocks must get in between a lookup's many.
+constexpr int kPlanPriority = -1;
 
 // Kernels move as many bytes at once as the size of a row allows, up to 16.
 void require_alignment(const TableSet& set) {
@@ -40,56 +37,79 @@ void require_alignment(const TableSet& set) {
   }
 }
 
-// One op's hold on the device, torch's current stream, and the memory that its work uses.
-struct Call {
-  explicit Call(Device device)
-      : device(device),
-        guard(platform::use_device(device)),
-        stream(platform::current_stream(device)) {}
-  Call(const Call&) = delete;
-  ~Call() { platform::before_return(stream); }  // for an op that throws
-
-  void finish() const { check(platform::before_return(stream), "run a kernel"); }
-
-  void* allocate_bytes(size_t bytes) {
-    const int64_t words = ceil_div<int64_t>(std::max<size_t>(bytes, 1), 4);
-    tensors.push_back(allocate({words}, Dtype::kInt32, device));
-    platform::mark_uninitialised(tensors.back().data_ptr(), words * 4);
-    return tensors.back().data_ptr();
+Capacity capacity_of(const Kernels& kernels, Device device) {
+  int multiprocessors, blocks = 0;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device.index),
+        "query the device");
+  if (kernels.update_rows) {
+    const void* const kernel = reinterpret_cast<const void*>(kernels.update_rows);
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kBlock, 0),
+          "load the kernels");
   }
-
-  const Device device;
-  const std::shared_ptr<void> guard;
-  const cudaStream_t stream;
-  Tensors tensors;
-};
+  return {multiprocessors, multiprocessors * blocks};
+}
 
 class SyncChannel : public Channel {
  public:
   SyncChannel(const Kernels& kernels, const Call& call, std::vector<std::string> names)
-      : device_(call.device), kernels_(kernels), faults_(device_, call.stream, std::move(names)) {}
+      : device_(call.device),
+        kernels_(kernels),
+        capacity_(capacity_of(kernels, device_)),
+        faults_(device_, call.stream, std::move(names)) {}
+
+  // The descriptors keep their address, which captured graphs hold.
+  void bind(const TableSet& set) override {
+    Call call(device_);
+    if (call.is_capturing) {
+      throw std::runtime_error(
+          "the tables' memory has moved, and the first lookup after that cannot be captured in a "
+          "CUDA graph; run one before");
+    }
+    const std::lock_guard lock(mutex_);
+    if (bound_) check(cudaDeviceSynchronize(), "finish its work");
+    workspaces_.forget_plans();
+    Context context = bare_context(call, set);
+    context.allocate = [&](size_t bytes) {
+      if (!descriptor_memory_) descriptor_memory_ = allocate_bytes(bytes, device_);
+      return descriptor_memory_->data_ptr();
+    };
+    bound_ = describe(context, set);
+    check(cudaStreamSynchronize(call.stream), "describe the tables");  // for other streams
+  }
 
   void forward(const TableSet& set, const Batch& batch, int64_t* skipped) override {
     Call call(device_);
-    if (faults_.has_fault() && !is_capturing(call.stream)) wait();
-    platform::mark_uninitialised(batch.values,
-                                 batch.value_count * size_of(set.library.output_dtype));
+    if (faults_.has_fault() && !call.is_capturing) wait();
+    platform::mark_uninitialised(
+        batch.values, batch.value_count * size_of(set.library.output_dtype), call.stream);
+    const std::lock_guard lock(mutex_);
+    const Context context = context_for(call, set);
+    Workspace* const workspace = batch.ticket && plans_ahead_ ? &workspaces_.take(call) : nullptr;
+    if (workspace) workspace->list(call, context, &batch, 1);
     follow_updates(call);
-    launch_forward(context(call, set), batch, skipped);
+    launch_forward(context, describe_batch(context, batch), skipped);
+    if (workspace) {
+      workspace->sort((call.is_capturing ? captured_planner_ : planner_).get());
+      workspace->ticket = batch.ticket;
+      // A graph must end with no work left outside it, and may hold no backward.
+      if (call.is_capturing) workspace->hold(call.stream);
+    }
     call.finish();
   }
 
   void sample_weight_gradient(const TableSet& set, const Batch& batch, float* result) override {
     Call call(device_);
+    const std::lock_guard lock(mutex_);
     follow_updates(call);
-    launch_sample_weight_gradient(context(call, set), batch, result);
+    const Context context = context_for(call, set);
+    launch_sample_weight_gradient(context, describe_batch(context, batch), result);
     call.finish();
   }
 
   void update(Update update) override {
     Call call(device_);
-    const std::lock_guard lock(mutex_);  // two threads' steps must not interleave
-    UpdateLaunch(context(call, *update.tables), update.step, false).finish(call.stream);
+    const std::lock_guard lock(mutex_);
+    run_update(call, update, call.stream);
     call.finish();
   }
 
@@ -98,13 +118,13 @@ class SyncChannel : public Channel {
 
   void wait() override {
     Call call(device_);
-    if (is_capturing(call.stream)) {
+    if (call.is_capturing) {
       throw std::runtime_error(
           "flush() waits for the device, so it cannot be captured in a CUDA graph; call it after "
           "the replay");
     }
-    follow_updates(call);
     const std::lock_guard lock(mutex_);
+    follow_updates(call);
     check(cudaDeviceSynchronize(), "finish its work");
     faults_.raise(call.stream);
   }
@@ -113,50 +133,71 @@ class SyncChannel : public Channel {
   // Makes the call's stream wait for updates that run elsewhere.
   virtual void follow_updates(Call&) {}
 
-  Context context(Call& call, const TableSet& set) const {
-    require_alignment(set);
-    return {set.library, kernels_,
-            set.tables,  faults_.sink(),
-            call.stream, [&call](size_t bytes) { return call.allocate_bytes(bytes); }};
+  // What reads the caller's tensors goes to the call's stream, and the rest to `stream`.
+  void run_update(Call& call, const Update& update, cudaStream_t stream) {
+    const Step& step = update.step;
+    const Context context = context_for(call, *update.tables);
+    // Several lookups are sorted together, so their own plans would be wasted.
+    plans_ahead_ = step.batches.size() == 1;
+    Workspace* workspace = workspaces_.claim(call, step);
+    if (!workspace) {
+      workspace = &workspaces_.take(call);
+      workspace->list(call, context, step.batches.data(), step.batches.size());
+    }
+    workspace->begin(context, step, stream != call.stream);
+    workspace->finish(stream);
+    workspaces_.give_back(call, *workspace);
   }
 
   const Device device_;
-  std::mutex mutex_;
+  std::mutex mutex_;  // two threads' launches must not interleave
 
  private:
+  static Descriptors describe(const Context& context, const TableSet& set) {
+    require_alignment(set);
+    return describe_tables(context, set.tables, set.feature_tables);
+  }
+
+  Context bare_context(Call& call, const TableSet& set) const {
+    const auto allocate = [&call](size_t bytes) { return call.allocate(bytes); };
+    return {set.library, kernels_, capacity_, {}, faults_.sink(), call.stream, allocate};
+  }
+
+  // The public ops bind nothing, so each of their calls uploads its descriptors.
+  Context context_for(Call& call, const TableSet& set) const {
+    Context context = bare_context(call, set);
+    context.descriptors = bound_ ? *bound_ : describe(context, set);
+    return context;
+  }
+
   const Kernels& kernels_;
+  const Capacity capacity_;
   FaultLog faults_;
+  std::optional<Tensor> descriptor_memory_;
+  std::optional<Descriptors> bound_;
+  Workspaces workspaces_;
+  bool plans_ahead_ = true;
+  // Last, so that their work has finished before the memory above is freed. A stream that has
+  // joined a capture stays in it to its end, so captures have their own.
+  SideStream planner_{kPlanPriority}, captured_planner_{kPlanPriority};
 };
 
 class AsyncChannel : public SyncChannel {
  public:
-  AsyncChannel(const Kernels& kernels, const Call& call, std::vector<std::string> names)
-      : SyncChannel(kernels, call, std::move(names)) {
-    check(cudaStreamCreateWithFlags(&side_, cudaStreamNonBlocking), "create a stream");
-    for (cudaEvent_t* event : {&ready_, &done_}) {
-      check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "create an event");
-    }
-  }
-
-  ~AsyncChannel() override {
-    cudaStreamSynchronize(side_);
-    cudaEventDestroy(ready_);
-    cudaEventDestroy(done_);
-    cudaStreamDestroy(side_);
-  }
+  using SyncChannel::SyncChannel;
 
   void update(Update update) override {
     Call call(device_);
-    // A graph must end with no work left outside it, so it keeps the update in line.
-    if (is_capturing(call.stream)) return SyncChannel::update(std::move(update));
     const std::lock_guard lock(mutex_);
-    if (pending_.size() >= kMostPending) retire(call);
-    const UpdateLaunch launch(context(call, *update.tables), update.step, true);
-    pending_.push_back({call.stream, update.tables, call.tensors});
-    check(cudaEventRecord(ready_, call.stream), "record an event");
-    check(cudaStreamWaitEvent(side_, ready_, 0), "wait for an event");
-    launch.finish(side_);
-    check(cudaEventRecord(done_, side_), "record an event");
+    if (call.is_capturing) {
+      // A graph must end with no work left outside it, so it keeps the update in line.
+      run_update(call, update, call.stream);
+    } else {
+      if (pending_.size() >= kMostPending) retire(call);
+      run_update(call, update, updater_.get());
+      pending_.push_back({call.stream, update.tables, call.tensors});
+      done_.set(updater_.get());
+    }
     call.finish();
   }
 
@@ -170,26 +211,21 @@ class AsyncChannel : public SyncChannel {
   static constexpr size_t kMostPending = 4;
 
   void follow_updates(Call& call) override {
-    const bool capturing = is_capturing(call.stream);
-    const std::lock_guard lock(mutex_);
-    // In a graph, this waits at each replay for whichever eager update came last.
-    check(cudaStreamWaitEvent(call.stream, done_, capturing ? cudaEventWaitExternal : 0),
-          "wait for an event");
-    if (!capturing) retire(call);
+    if (call.is_capturing) return done_.hold_replays(call.stream);
+    done_.hold(call.stream);
+    retire(call);
   }
 
   // torch reuses freed memory in the order of its own stream, so that stream waits first.
   void retire(Call& call) {
-    for (const Pending& pending : pending_) {
-      check(cudaStreamWaitEvent(pending.stream, done_, 0), "wait for an event");
-    }
+    for (const Pending& pending : pending_) done_.hold(pending.stream);
     if (!pending_.empty()) call.finish();
     pending_.clear();
   }
 
-  cudaStream_t side_;
-  cudaEvent_t ready_, done_;
+  Mark done_;
   std::vector<Pending> pending_;
+  SideStream updater_{0};
 };
 
 template <class ChannelType>
@@ -199,7 +235,7 @@ class CudaBackend : public Backend {
 
   std::shared_ptr<Channel> open(Device device, std::vector<std::string> names) override {
     const Call call(device);
-    if (is_capturing(call.stream)) {
+    if (call.is_capturing) {
       throw std::runtime_error(
           "the first lookup cannot be captured in a CUDA graph; run one before");
     }

@@ -29,7 +29,7 @@ cudaStream_t current_stream(Device device) {
   return static_cast<cudaStream_t>(stream);
 }
 
-void mark_uninitialised(void*, size_t) {}
+void mark_uninitialised(void*, size_t, cudaStream_t) {}
 
 cudaError_t before_return(cudaStream_t) { return cudaSuccess; }
 

@@ -14,8 +14,8 @@ std::shared_ptr<void> use_device(Device);
 
 cudaStream_t current_stream(Device);
 
-// The emulator poisons fresh memory.
-void mark_uninitialised(void* memory, size_t bytes);
+// The emulator poisons fresh memory, in the stream's order.
+void mark_uninitialised(void* memory, size_t bytes, cudaStream_t);
 
 // The emulator takes CPU tensors, which torch may read or free as soon as the op returns, so it
 // finishes the stream's work here.

@@ -21,6 +21,8 @@ Lookup::Lookup(const TableSet& set, const BatchArguments& given, Copies copies) 
   batch.offsets.wide = is_wide("offsets", given.offsets);
   batch.ids = given.indices.numel();
   batch.bags = given.offsets.numel() - 1;
+  batch.has_variable_size = !given.batch_sizes.empty();
+  batch.ticket = given.ticket;
   lay_out(set, given.batch_sizes);
   batch.indices.data = hold("indices", given.indices, set.device, copies.ids);
   batch.offsets.data = hold("offsets", given.offsets, set.device, copies.ids);

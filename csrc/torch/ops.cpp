@@ -95,6 +95,7 @@ std::shared_ptr<const Binding> binding_for(int64_t handle) {
   lock.unlock();
   if (!binding->tables->is_current()) {
     auto tables = std::make_shared<TableSet>(registry().library, binding->tables->arguments);
+    binding->channel->bind(*tables);
     binding = std::make_shared<Binding>(Binding{tables, binding->channel, binding->counters});
     exchange_binding(handle, binding);
   }
@@ -202,6 +203,7 @@ int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
   }
   if (!valid) refuse("counters must be step, seed and skipped, as int64 on the tables' device");
   auto binding = std::make_shared<Binding>(Binding{set, open_channel(*set), counters});
+  binding->channel->bind(*set);
   const std::lock_guard lock(registry().mutex);
   registry().bindings[++registry().last_handle] = binding;
   return registry().last_handle;
@@ -214,10 +216,10 @@ void release(int64_t handle) {
 void flush(int64_t handle) { binding_for(handle)->channel->wait(); }
 
 Tensor bound_lookup(int64_t handle, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
-                    Numbers batch_sizes) {
+                    Numbers batch_sizes, int64_t ticket) {
   const auto binding = binding_for(handle);
   return look_up(*binding->tables, *binding->channel,
-                 {indices, offsets, sample_weights, batch_sizes}, binding->counter(2));
+                 {indices, offsets, sample_weights, batch_sizes, ticket}, binding->counter(2));
 }
 
 Tensor bound_sample_weight_gradient(int64_t handle, Tensor grad, Tensor indices, Tensor offsets,
@@ -237,7 +239,8 @@ Tensor bound_sample_weight_gradient(int64_t handle, Tensor grad, Tensor indices,
 // common call leaves them out.
 void bound_update(int64_t handle, Tensors lookups, std::vector<double> hyperparameters,
                   OptionalList<OptionalTensor> sample_weights, OptionalList<Numbers> batch_sizes,
-                  OptionalList<OptionalTensor> on_device, OptionalList<int64_t> frozen) {
+                  OptionalList<OptionalTensor> on_device, OptionalList<int64_t> frozen,
+                  OptionalList<int64_t> tickets) {
   const auto binding = binding_for(handle);
   Update update = start_update(binding->tables, hyperparameters);
   update.step.clock = {binding->counter(0), binding->counter(1), 0, 0};
@@ -257,7 +260,8 @@ void bound_update(int64_t handle, Tensors lookups, std::vector<double> hyperpara
   for (size_t i = 0; i < lookups.size() / 3; ++i) {
     const BatchArguments arguments{lookups[3 * i + 1], lookups[3 * i + 2],
                                    sample_weights ? sample_weights->at(i) : std::nullopt,
-                                   batch_sizes ? batch_sizes->at(i) : Numbers{}};
+                                   batch_sizes ? batch_sizes->at(i) : Numbers{},
+                                   tickets ? tickets->at(i) : 0};
     add_batch(update, arguments, lookups[3 * i], binding->channel->update_copies());
   }
   binding->channel->update(std::move(update));
@@ -288,13 +292,14 @@ constexpr Op kOps[] = {
     {"_release(int handle) -> ()", TORCH_BOX(&release), false},
     {"_flush(int handle) -> ()", TORCH_BOX(&flush), false},
     {"_lookup(int handle, Tensor indices, Tensor offsets, Tensor? per_sample_weights, "
-     "int[] batch_sizes) -> Tensor",
+     "int[] batch_sizes, int ticket) -> Tensor",
      TORCH_BOX(&bound_lookup)},
     {"_sample_weight_gradient(int handle, Tensor grad, Tensor indices, Tensor offsets, "
      "Tensor per_sample_weights, int[] batch_sizes) -> Tensor",
      TORCH_BOX(&bound_sample_weight_gradient)},
     {"_update(int handle, Tensor[] lookups, float[] hyperparameters, Tensor?[]? "
-     "per_sample_weights, int[][]? batch_sizes, Tensor?[]? on_device, int[]? frozen) -> ()",
+     "per_sample_weights, int[][]? batch_sizes, Tensor?[]? on_device, int[]? frozen, "
+     "int[]? tickets) -> ()",
      TORCH_BOX(&bound_update)},
 };
 

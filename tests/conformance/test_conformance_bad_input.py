@@ -140,11 +140,26 @@ def test_an_input_changed_before_backward_raises(backend, name):
         output.sum().backward()
 
 
+@DEFERRING
+@pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
+@pytest.mark.parametrize("name", ["indices", "offsets"])
+def test_cuda_updates_the_rows_that_the_lookup_read(backend, kit, name):
+    module, twin = kit.module(backend), kit.module(backend)
+    inputs = random_inputs(backend, kit.tables)
+    inputs.into(twin).sum().backward()
+    output = inputs.into(module)
+    getattr(inputs, name).data[1] = 10**9
+    output.sum().backward()
+    assert_same(snapshot(module), snapshot(twin))
+
+
 @pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
 @pytest.mark.parametrize(("name", "error"), [("indices", IndexError), ("offsets", ValueError)])
 def test_an_input_spoilt_behind_autograd_is_checked_again(backend, kit, name, error):
     module, inputs = kit.module(backend), random_inputs(backend, kit.tables)
     output = inputs.into(module)
+    if backend.name != "cpu":  # CUDA reads the ids again only for a step of several lookups
+        output = output + inputs.into(module)
     getattr(inputs, name).data[1] = 10**9
     with unchanged(module), pytest.raises(error):
         output.sum().backward()

@@ -189,7 +189,9 @@ def test_opcheck_of_the_traced_ops(backend, sizes):
         @staticmethod
         def backward(_, grad):
             checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-            torch.library.opcheck(ops.stash, (module._handle, output, *batch, 0), test_utils=checks)
+            torch.library.opcheck(
+                ops.stash, (module._handle, stamp, output, *batch, 0), test_utils=checks
+            )
             return grad
 
     InBackward.apply(torch.zeros((), requires_grad=True)).backward()

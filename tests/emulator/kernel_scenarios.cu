@@ -191,3 +191,27 @@ SCENARIO(work_after_fault) {
   TRY(cudaMemsetAsync(data, 1, sizeof(int)));
   return cudaDeviceSynchronize();
 }
+
+enum Slip { kNoSlip, kNoWriterFence, kLateWriterFence, kNoReaderFence, kReadThroughL1 };
+
+// Each warp leaves a row, and the last to arrive adds them up. data holds the count, and then the
+// sums and the rows.
+__global__ void last_block_sums(int* data, Slip slip) {
+  int* const rows = data + 64 + threadIdx.x;
+  __stcg(rows + 32 * blockIdx.x, thread_id());
+  if (slip != kNoWriterFence && slip != kLateWriterFence) __threadfence();
+  __syncwarp();
+  const int before = threadIdx.x == 0 ? atomicAdd(data, 1) : 0;
+  if (slip == kLateWriterFence) __threadfence();
+  if (__shfl_sync(kAll, before, 0) != int(gridDim.x) - 1) return;
+  if (slip != kNoReaderFence) __threadfence();
+  for (unsigned block = 0; block < gridDim.x; ++block) {
+    const int* const row = rows + 32 * block;
+    data[32 + threadIdx.x] += slip == kReadThroughL1 ? __ldg(row) : __ldcg(row);
+  }
+}
+SCENARIO(last_block) { return run(6, 32, last_block_sums, data, kNoSlip); }
+SCENARIO(no_writer_fence) { return run(6, 32, last_block_sums, data, kNoWriterFence); }
+SCENARIO(late_writer_fence) { return run(6, 32, last_block_sums, data, kLateWriterFence); }
+SCENARIO(no_reader_fence) { return run(6, 32, last_block_sums, data, kNoReaderFence); }
+SCENARIO(read_through_l1) { return run(6, 32, last_block_sums, data, kReadThroughL1); }

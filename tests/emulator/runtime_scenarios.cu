@@ -18,7 +18,7 @@ static cudaError_t hand_over(int* data, bool wait) {
   cudaStream_t side;
   cudaEvent_t stored;
   TRY(cudaSetDevice(0));
-  TRY(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking));
+  TRY(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking, 0));
   TRY(cudaEventCreateWithFlags(&stored, cudaEventDisableTiming));
   TRY(cudaStreamWaitEvent(nullptr, stored));  // Not yet recorded, so no wait at all.
   TRY(launch(side, 1, 1, store, data, 1));
@@ -37,7 +37,7 @@ SCENARIO(missing_event_wait) { return hand_over(data, false); }
 
 SCENARIO(destroyed_stream) {
   cudaStream_t stream;
-  TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  TRY(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0));
   TRY(cudaStreamDestroy(stream));
   return launch(stream, 1, 1, store, data, 1);
 }
@@ -52,7 +52,7 @@ SCENARIO(copies) {
   pageable = pinned[1] = 2;
   data[3] = data[2];
   cudaStreamCaptureStatus status;
-  TRY(cudaStreamIsCapturing(nullptr, &status));
+  TRY(cudaStreamGetCaptureInfo(nullptr, &status, nullptr));
   data[4] = status == cudaStreamCaptureStatusNone;
   return cudaStreamSynchronize(nullptr);
 }
@@ -90,11 +90,11 @@ static cudaError_t sort(int* data) {
   const int count = data[0];
   auto* wide = reinterpret_cast<uint64_t*>(data + 4);
   std::vector<Key> keys(count), sorted(count);
-  std::vector<uint64_t> positions(count);
+  std::vector<uint32_t> positions(count), order(count);
   size_t bytes = 0;
   const auto sort_with = [&](void* scratch) {
     return tbegen::cuda::sort_pairs(scratch, bytes, keys.data(), sorted.data(), positions.data(),
-                                    wide, count, data[1], nullptr);
+                                    order.data(), count, data[1], nullptr);
   };
   TRY(sort_with(nullptr));
   std::vector<char> scratch(bytes -= data[2]);
@@ -104,6 +104,7 @@ static cudaError_t sort(int* data) {
     positions[i] = i;
   }
   TRY(cudaStreamSynchronize(nullptr));
+  std::copy(order.begin(), order.end(), wide);
   data[3] = 0;
   for (int i = 0; i < count; ++i) data[3] += sorted[i] == keys[wide[i]];
   return cudaSuccess;

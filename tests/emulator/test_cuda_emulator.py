@@ -24,7 +24,9 @@ class Library:
     def __init__(self, folder, flags, environment):
         self.path = folder / "scenarios.so"
         self.environment = environment
-        sources = [CSRC / f"emulator/{name}.cpp" for name in ("fibre", "grid", "runtime", "sort")]
+        sources = [
+            CSRC / f"emulator/{name}.cpp" for name in ("fences", "fibre", "grid", "runtime", "sort")
+        ]
         sources += HERE.glob("*.cu")
         command = [COMPILER, "-std=c++17", "-fPIC", "-pthread", "-fvisibility=hidden", *flags]
         command += ["-fno-strict-aliasing", "-Wall", "-I", CSRC / "emulator/include", "-I", CSRC]
@@ -222,6 +224,33 @@ def test_a_fault_is_described_and_the_next_kernel_runs(library, name):
         assert re.search(FAULTS[name], errors[0]), errors[0]
         assert errors[1] is None
         np.testing.assert_array_equal(result, data[:, ::-1])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_last_block_reads_what_the_others_wrote_before_their_fences(library, seed):
+    result = library.run("last_block", np.zeros((8, 32)), seed)
+    np.testing.assert_array_equal(result[1], np.arange(6 * 32).reshape(6, 32).sum(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("no_writer_fence", "the writer made no fence"),
+        ("late_writer_fence", "the writer made no fence"),
+        ("no_reader_fence", "the reader made no atomic and then fence"),
+        ("read_through_l1", "a load through L1"),
+    ],
+)
+def test_a_message_between_blocks_needs_every_link(library, name, message):
+    (error,), _ = library.attempt([name], np.zeros((8, 32)))
+    assert re.search(f"{message}.* {AT}", error)
+
+
+def test_the_trace_lists_work_by_stream(plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("TBEGEN_EMULATOR_TRACE", str(tmp_path / "trace"))
+    assert plain.attempt(["largest_parameters", "copies"], [0] * 5)[0] == [None, None]
+    lines = (tmp_path / "trace").read_text().splitlines()
+    assert lines == ["main kernel 4096", "main copy 4", "main copy 4", "main fill 4"]
 
 
 def test_a_fault_drops_the_work_behind_it(plain):

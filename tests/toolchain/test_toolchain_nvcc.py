@@ -11,7 +11,7 @@ from toolchain_support import python
 from tbegen import Signature
 from tbegen.cli import main
 from tbegen.compiler import plan
-from tbegen.optim import LAMB, Adam
+from tbegen.optim import LAMB, SGD, Adam, RowwiseAdagrad
 from tbegen.toolchain import build
 from tbegen.toolchain.cache import Cache
 from tbegen.toolchain.report import kernel_usage
@@ -35,8 +35,7 @@ QUANTIZED = Signature(
 )
 
 LOAD_128_BITS = re.compile(r"\bld\.global[.\w:]*\.(v4\.[fbus]32|v2\.[fbus]64|b128)\b")
-# The update reaches its tables through pointers in memory, so its accesses are generic.
-TABLE_ACCESSES = [re.compile(rf"\b{op}\.(v4\.[fbus]32|v2\.[fbus]64)\b") for op in ("ld", "st")]
+TABLE_WRITE = re.compile(r"\bst\.global\.cs\.v4\.[fbu]32\b")
 FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.[.\w:]*\.b?f(16|32|64)")
 
 # In the form that ptxas prints. The first kernel calls a function that was not inlined.
@@ -97,14 +96,25 @@ def test_no_kernel_spills_or_adds_floats_atomically(name):
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize("name", SIGNATURES)
-@pytest.mark.parametrize("kernel", ["pool_bags|gather_rows", "sum_slices", "update_rows"])
+@pytest.mark.parametrize("kernel", ["pool_bags|gather_rows", "update_rows"])
 def test_rows_are_read_128_bits_at_a_time(name, kernel):
     kernels = kernels_in(build(plan(SIGNATURES[name])).path)
     chosen = {key: ptx for key, ptx in kernels.items() if re.search(kernel, key[1])}
     assert {architecture for architecture, _ in chosen} == set(ARCHITECTURES)
     assert [key for key, ptx in chosen.items() if not LOAD_128_BITS.search(ptx)] == []
     if kernel == "update_rows":
-        assert all(access.search(ptx) for access in TABLE_ACCESSES for ptx in chosen.values())
+        assert all(map(TABLE_WRITE.search, chosen.values()))
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(
+    "optimizer", [SGD(), Adam(), RowwiseAdagrad()], ids=lambda o: type(o).__name__
+)
+def test_common_widths_fit_in_64_registers(optimizer):
+    built = build(plan(Signature(optimizer, dims=[16, 32, 64, 128], targets=["cuda"])))
+    usages = [u for u in kernel_usage(built.log()) if re.match("pool_bags|update_rows", u.kernel)]
+    assert len(usages) == 2 * len(ARCHITECTURES)
+    assert [u for u in usages if u.registers > 64 or u.spill_stores or u.stack] == []
 
 
 @pytest.mark.nvcc

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 MARKER = "tbegen-manifest:"
-INTERFACE = 1
+INTERFACE = 2
 """The version of the manifest and of the private ops that modules call."""
 
 _LOOKUP_FIELDS = ("pooling", "dtype", "output_dtype", "on_bad_index")

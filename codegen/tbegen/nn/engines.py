@@ -99,10 +99,10 @@ class NativeEngine:
         self._update = ops._update.default._op
         self._written = [*storage.weights, *state]
         self._device = storage.step.device
-        self._reads_tensors = plan.signature.targets != ("cpu",)
+        self._is_cuda = plan.signature.targets != ("cpu",)
 
     def lookup(self, batch: Batch) -> torch.Tensor:
-        output: torch.Tensor = self._lookup(self._handle, *batch)
+        output: torch.Tensor = self._lookup(self._handle, *batch, getattr(batch, "ticket", 0))
         return output
 
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
@@ -116,20 +116,24 @@ class NativeEngine:
         frozen: Collection[int],
     ) -> None:
         tensors: list[torch.Tensor] = []
-        weights = sizes = on_device = None
+        weights = sizes = on_device = tickets = None
         for batch, grad in lookups:
             tensors += grad, batch.indices, batch.offsets
             if weights is None and (batch.per_sample_weights is not None or batch.batch_sizes):
                 weights = [batch.per_sample_weights for batch, _ in lookups]
                 sizes = [batch.batch_sizes for batch, _ in lookups]
-        if self._reads_tensors:
-            on_device = self._on_device(hyperparameters)
-            pairs = zip(hyperparameters, on_device, strict=True)
-            hyperparameters = [value if tensor is None else 0.0 for value, tensor in pairs]
+        if self._is_cuda:
+            tickets = [getattr(batch, "ticket", 0) for batch, _ in lookups]
+            if any(isinstance(value, torch.Tensor) for value in hyperparameters):
+                on_device = self._on_device(hyperparameters)
+                pairs = zip(hyperparameters, on_device, strict=True)
+                hyperparameters = [value if tensor is None else 0.0 for value, tensor in pairs]
         numbers = list(map(float, hyperparameters))
         # First, since a Ctrl-C during the update is raised as soon as it returns.
         torch._C._increment_version(self._written)
-        self._update(self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None)
+        self._update(
+            self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None, tickets
+        )
 
     def wait(self) -> None:
         self._ops._flush(self._handle)

@@ -1,5 +1,6 @@
 """The lookup whose backward updates the tables."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tbegen.nn.engines import LazyEngine
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.nn.stepping import Lookups, Stepper
-from tbegen.spec.engine import Batch
+from tbegen.spec.engine import Batch, TrainingBatch
+
+_tickets = itertools.count(1)
 
 
 class _Updater:
@@ -48,18 +51,22 @@ class FusedLookup:
         self.is_sharded = is_sharded
         self.updater = _Updater(engine, optimizer, frozen)
         self.stepper = Stepper(self.updater, engine.device)
-        self.has_streams = engine.plan.signature.targets != ("cpu",)
+        self._plans_ahead = engine.plan.signature.targets != ("cpu",)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         apply = _Function.apply if _under_functorch() else _apply_directly
         output: torch.Tensor = apply(self.stepper.anchor, batch.per_sample_weights, self, batch)
         return output
 
-    def lookup_for_training(self, batch: Batch) -> torch.Tensor:
+    def lookup_for_training(self, batch: Batch) -> tuple[torch.Tensor, int]:
+        """The output, and the ticket for the batch's update, or 0."""
         if not self.is_sharded:
             self._refuse_replication()
-        self.stepper.note_lookup()
-        return self.engine.get().lookup(batch)
+        # A recomputation's backward brings the first lookup's ticket.
+        if self.stepper.note_recomputation() or not self._plans_ahead:
+            return self.engine.get().lookup(batch), 0
+        ticket = next(_tickets)
+        return self.engine.get().lookup(TrainingBatch.of(batch, ticket)), ticket
 
     def _refuse_replication(self) -> None:
         wrapper = DistributedDataParallel._get_active_ddp_module()
@@ -115,7 +122,7 @@ class _Function(torch.autograd.Function):
         fused: FusedLookup,
         batch: Batch,
     ) -> torch.Tensor:
-        output = fused.lookup_for_training(batch)
+        output, ctx.ticket = fused.lookup_for_training(batch)
         save_batch(ctx, batch)
         ctx.fused, ctx.updates, ctx.frozen = fused, fused.updater.count, fused.updater.frozen.copy()
         return output
@@ -136,8 +143,8 @@ class _Function(torch.autograd.Function):
             )
         if ctx.needs_input_grad[1]:
             weights_grad = sample_weight_gradient(fused.engine, batch, grad, changed)
-        if fused.has_streams:
-            return fused.stepper.stash(batch, grad), weights_grad, None, None
+        if ctx.ticket:
+            batch = TrainingBatch.of(batch, ctx.ticket)
         fused.stepper.stash_quickly(ctx, batch, grad)
         return None, weights_grad, None, None
 

@@ -29,6 +29,7 @@ class _PendingStep:
         self.apply = apply
         self.lookups: list[tuple[Batch, torch.Tensor]] = []
         self.watched: list[tuple[torch.Tensor, int]] = []  # with their versions
+        self.streams: set[torch.Stream] = set()  # on which the gradients are ready
         self.reached_anchor = False
         self.recomputing_thread: int | None = None
 
@@ -43,8 +44,8 @@ class _PendingStep:
                     "an embedding's gradient or per_sample_weights was changed in place before the "
                     "update could read it; have hooks return a new tensor instead"
                 )
-        if lookups[0][1].is_cuda:
-            _hand_to_current_stream(lookups)
+        if self.streams:
+            _hand_to_current_stream(lookups, self.streams)
         self.apply(lookups)
 
 
@@ -65,10 +66,12 @@ class Stepper:
             self.anchor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
         self.anchor.register_post_accumulate_grad_hook(on_gradient)
 
-    def note_lookup(self) -> None:
-        """A lookup that runs inside a backward is a checkpoint's recomputation."""
-        if _backward_id() != _NO_BACKWARD:
-            self._current_step().recomputing_thread = threading.get_ident()
+    def note_recomputation(self) -> bool:
+        """Call from a lookup. One that runs inside a backward is a checkpoint's recomputation."""
+        if _backward_id() == _NO_BACKWARD:
+            return False
+        self._current_step().recomputing_thread = threading.get_ident()
+        return True
 
     def is_recomputing(self) -> bool:
         return self._current_step().recomputing_thread is not None
@@ -79,7 +82,7 @@ class Stepper:
         return torch.zeros_like(self.anchor)
 
     def stash_quickly(self, node: Any, batch: Batch, grad: torch.Tensor) -> None:
-        """For an eager formula whose first input is the anchor, where no streams need ordering."""
+        """For an eager formula whose first input is the anchor, which then needs no gradient."""
         if _will_run(node.next_functions[0][0]):
             self._keep(batch, grad).reached_anchor = True
 
@@ -89,6 +92,8 @@ class Stepper:
             self._refuse_nested_backward(step)
         step.lookups.append((batch, grad))
         step.watched.append((grad, grad._version))
+        if grad.is_cuda:
+            step.streams.add(torch.accelerator.current_stream(grad.get_device()))
         if (weights := batch.per_sample_weights) is not None and not weights.is_inference():
             step.watched.append((weights, weights._version))
         return step
@@ -115,9 +120,13 @@ class Stepper:
                 )
 
 
-def _hand_to_current_stream(lookups: Lookups) -> None:
+def _hand_to_current_stream(lookups: Lookups, streams: set[torch.Stream]) -> None:
     """The update runs on the stream that called backward, which the lookup may not have used."""
-    stream = torch.cuda.current_stream(lookups[0][1].device)
+    stream = torch.accelerator.current_stream(lookups[0][1].get_device())
+    if not (others := streams - {stream}):
+        return
+    for other in others:
+        stream.wait_stream(other)
     for batch, grad in lookups:
         for tensor in (grad, *batch[:3]):
             if isinstance(tensor, torch.Tensor):

@@ -11,7 +11,7 @@ from torch import Tensor
 from tbegen.nn import lookup_layout
 from tbegen.nn.fused import FusedLookup, refuse_changed_tables
 from tbegen.spec import Signature
-from tbegen.spec.engine import Batch, Storage
+from tbegen.spec.engine import Batch, Storage, TrainingBatch
 
 # A replayed CUDA graph would skip the Python in these ops, and with it the update.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -19,6 +19,8 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 _lookups: weakref.WeakValueDictionary[int, FusedLookup] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 _serials = itertools.count()
+# By the lookup's stamp. As an output, a ticket would make two equal calls of an op differ.
+_tickets: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
 def handle_for(fused: FusedLookup) -> Tensor:
@@ -75,15 +77,18 @@ def fused_lookup(
     layout: str,
 ) -> tuple[Tensor, Tensor]:
     """The output, and a stamp of the rows that it read. `anchor` is None when gradients are off."""
-    fused = _lookups[int(handle)]
-    look_up = fused.engine.get().lookup if anchor is None else fused.lookup_for_training
+    fused, batch = _lookups[int(handle)], Batch(indices, offsets, per_sample_weights, batch_sizes)
     stamp = torch.tensor(fused.updater.count, device="cpu")
-    return look_up(Batch(indices, offsets, per_sample_weights, batch_sizes)), stamp
+    if anchor is None:
+        return fused.engine.get().lookup(batch), stamp
+    output, _tickets[stamp.untyped_storage()] = fused.lookup_for_training(batch)
+    return output, stamp
 
 
 @torch.library.custom_op("tbegen::stash", mutates_args=(), tags=_TAGS)
 def stash(
     handle: Tensor,
+    stamp: Tensor,
     grad: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -94,7 +99,8 @@ def stash(
     """`serial` keeps the compiler from merging two equal stashes, and halving the gradient."""
     # Copies, because compiled code reuses its buffers before the update runs.
     weights = None if per_sample_weights is None else per_sample_weights.clone()
-    batch = Batch(indices.clone(), offsets.clone(), weights, batch_sizes)
+    copies = Batch(indices.clone(), offsets.clone(), weights, batch_sizes)
+    batch = TrainingBatch.of(copies, _tickets.get(stamp.untyped_storage(), 0))
     grad = grad.clone(memory_format=torch.contiguous_format)
     return _fused_for_backward(handle).stepper.stash(batch, grad)
 
@@ -131,7 +137,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Any, ...]:
     weights_grad = None
     if ctx.needs_input_grad[4]:
         weights_grad = sample_weight_gradient(handle, stamp, grad, *tensors, ctx.batch_sizes)
-    anchor_grad = stash(handle, grad, *tensors, ctx.batch_sizes, next(_serials))
+    anchor_grad = stash(handle, stamp, grad, *tensors, ctx.batch_sizes, next(_serials))
     return anchor_grad, None, None, None, weights_grad, None, None
 
 
@@ -145,7 +151,7 @@ fused_lookup.register_fake(
     )
 )
 fused_lookup.register_autograd(_backward, setup_context=_save)
-stash.register_fake(lambda _, grad, *__: grad.new_empty((), dtype=torch.float32))
+stash.register_fake(lambda _, __, grad, *___: grad.new_empty((), dtype=torch.float32))
 sample_weight_gradient.register_fake(
     lambda _, __, grad, ids, *___: grad.new_empty(ids.shape, dtype=torch.float32)
 )

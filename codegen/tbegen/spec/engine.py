@@ -19,6 +19,22 @@ class Batch(NamedTuple):
     """`batch_size_per_feature_per_rank`, flattened feature by feature; empty if all are equal."""
 
 
+class TrainingBatch(Batch):
+    """A batch whose update will follow, so that an engine may plan it during the lookup.
+
+    The lookup and the update give the same `ticket`. A batch made from this one, as by `_replace`,
+    has none, so it cannot be taken for the one that was planned.
+    """
+
+    ticket = 0
+
+    @classmethod
+    def of(cls, batch: Batch, ticket: int) -> "TrainingBatch":
+        made = cls(*batch)
+        made.ticket = ticket
+        return made
+
+
 @attrs.frozen(eq=False)
 class Storage:
     """The tensors that an engine reads and updates in place."""

@@ -56,6 +56,12 @@ unsigned vote(Collective, unsigned mask, bool predicate, Site);
 void barrier(Site);
 [[noreturn]] void misaligned(const void* address, size_t bytes, Site);
 
+// Messages between warps: see fences.cpp.
+void note_store(const void* address, size_t bytes);
+void note_fence();
+void note_atomic();
+void check_load(const void* address, size_t bytes, bool through_l1, Site);
+
 // Keeps an argument out of template deduction, so that it converts as with CUDA's overloads.
 template <class T>
 using Same = std::common_type_t<T>;
@@ -83,6 +89,7 @@ T atomic(T* address, Site site, Update update) {
                     std::is_same_v<T, unsigned long long>,
                 "atomics take int, unsigned or unsigned long long: a float sum must have an order");
   const T old = *aligned(address, site);
+  note_atomic();
   *address = update(old);
   return old;
 }
@@ -116,16 +123,27 @@ inline void __syncwarp(unsigned mask = 0xffffffff, TBEGEN_SITE) {
   vote(tbegen::emulator::Collective::syncwarp, mask, false, site);
 }
 inline void __syncthreads(TBEGEN_SITE) { barrier(site); }
-inline void __threadfence() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence() { tbegen::emulator::note_fence(); }
 inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 template <class T>
 T __ldg(const T* address, TBEGEN_SITE) {
+  check_load(address, sizeof(T), true, site);
   return *aligned(address, site);
 }
 template <class T>
 T __ldcs(const T* address, TBEGEN_SITE) {
+  return __ldg(address, site);
+}
+template <class T>
+T __ldcg(const T* address, TBEGEN_SITE) {
+  check_load(address, sizeof(T), false, site);
   return *aligned(address, site);
+}
+template <class T>
+void __stcg(T* address, tbegen::emulator::Same<T> value, TBEGEN_SITE) {
+  *aligned(address, site) = value;
+  tbegen::emulator::note_store(address, sizeof(T));
 }
 template <class T>
 void __stcs(T* address, tbegen::emulator::Same<T> value, TBEGEN_SITE) {

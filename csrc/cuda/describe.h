@@ -1,0 +1,15 @@
+// Turns tables and batches into what kernels read.
+#pragma once
+
+#include "cuda/launch.h"
+
+namespace tbegen::cuda {
+
+// Uploads the descriptors to memory from `context.allocate`. They serve every batch size.
+Descriptors describe_tables(const Context&, const std::vector<Table>&,
+                            const std::vector<int>& feature_tables);
+
+// Uploads nothing, unless the batch size varies by feature or rank.
+BatchArgs describe_batch(const Context&, const Batch&);
+
+}  // namespace tbegen::cuda
