@@ -1,8 +1,8 @@
-# tbegen bench tbe: the five standard workloads, beside FBGEMM and nn.EmbeddingBag.
+# tbegen bench tbe: the five standard workloads, beside FBGEMM, nn.EmbeddingBag and the limit.
 WorkloadOptions:
   workloads: [uniform, zipf, onehot, multihot, small]
 ContenderOptions:
-  contenders: [tbegen, fbgemm, torch]
+  contenders: [tbegen, fbgemm, torch, bare_loop]
 KernelOptions:
   optimizer: rowwise_adagrad
   pooling: sum

@@ -1,10 +1,11 @@
 """Builds, tests and benchmarks the CUDA back end, from a checkout, with no network.
 
     python bench/gpu/run.py -o DIR [--wheels WHEELS]    on a machine with a GPU, torch and nvcc
+    python bench/gpu/run.py -o DIR --stages build benchmark:60    only these, one within 60 s
     python bench/gpu/run.py --make-wheels WHEELS        beforehand, where pip has an index
     python bench/gpu/run.py -o DIR --rehearse           on the emulator, at small sizes
 
-DIR gets summary.md, log.txt and the benchmarks' JSON, each as soon as it is known. The exit status
+DIR gets summary.md, log.txt, gpu.json and tuning.json, each as soon as it is known. The exit status
 is 1 if any job failed or ran out of time. This file imports only the standard library.
 """
 
@@ -17,6 +18,7 @@ import os
 import shlex
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,14 +36,16 @@ REQUIREMENTS = (
     *("hypothesis", "pytest", "safetensors", "xdist"),
 )
 SPECS = {
-    "pooled": "optimizer: rowwise_adagrad\ndims: [16, 32, 64, 128]\n",
-    "published_sgd": "optimizer: sgd\npooling: none\ndims: [128]\n",
-    "published_adam": "optimizer: adam\npooling: none\ndims: [128]\n",
+    "verify": "optimizer: rowwise_adagrad\ndims: [17, 64]\n",
+    "tune": "optimizer: rowwise_adagrad\ndims: [64]\n",
 }
-# Milliseconds a step on an H100, from corelib/dynamicemb/benchmark in NVIDIA's recsys-examples.
-PUBLISHED_FBGEMM = {"published_sgd": 0.96, "published_adam": 1.35}
-TARGETS = {"published_sgd": 0.64, "published_adam": 0.90}
-TARGET_BANDWIDTH = 0.8
+SUMMARY, LOG, RESULTS, TUNING = "summary.md", "log.txt", "gpu.json", "tuning.json"
+LOG_BYTES = 2**19
+"""Of each job's output, half from its start and half from its end."""
+
+# Milliseconds a step on an H100: our target, and FBGEMM's in corelib/dynamicemb/benchmark of
+# NVIDIA's recsys-examples.
+PUBLISHED = {"published_sgd": (0.64, 0.96), "published_adam": (0.90, 1.35)}
 
 Word = str | Path
 
@@ -49,67 +53,70 @@ Word = str | Path
 @dataclasses.dataclass(frozen=True)
 class Stage:
     name: str
-    share: int
-    """Of the time that is left, beside the later stages' shares."""
+    seconds: float
     jobs: dict[str, Sequence[Word]]
     """They run at the same time."""
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def plan_stages(output: Path, scratch: Path, rehearse: bool) -> list[Stage]:
-    """Timings come early, alone on the GPU; the stages that may use up their time come last."""
-    backend = "cuda-emulator" if rehearse else "cuda"
+def plan_stages(args: argparse.Namespace, scratch: Path) -> list[Stage]:
+    """Timings come first, alone on the GPU, and before the tuner can change them."""
+    backend, output = "cuda-emulator" if args.rehearse else "cuda", args.output.resolve()
     specs = {name: scratch / f"{name}.yaml" for name in SPECS}
     for name, path in specs.items():
-        path.write_text(f"{SPECS[name]}targets: [{backend}]\n")
-    tbegen = [sys.executable, "-m", "tbegen"]
+        # The emulator has no speed to tune.
+        target = "cpu" if args.rehearse and name == "tune" else backend
+        path.write_text(f"{SPECS[name]}targets: [{target}]\n")
+    tbegen: list[Word] = [sys.executable, "-m", "tbegen"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--backend", backend]
-    verify: list[Word] = [*tbegen, "verify", specs["pooled"], "--backend", backend]
+    verify = [*tbegen, "verify", specs["verify"], "--backend", backend]
     bad_input = [*pytest, "tests/conformance/test_conformance_bad_input.py", "-k", "bad_id"]
-    workers = ["--numprocesses", str(max(1, len(os.sched_getaffinity(0)) * 3 // 4))]
     conformance = [*pytest, "tests/conformance", "--verbose", "--tb=short"]
+    tune = [*tbegen, "tune", specs["tune"], "--output", output / TUNING]
+    bench = [*tbegen, "bench", "gpu", "--yaml_config", HERE / "cases.yaml"]
+    bench += ["--baseline", args.baseline.absolute()] if args.baseline else []
+    bench += ["--only", *args.cases] if args.cases else []
 
     machine: dict[str, Sequence[Word]] = {"doctor": [*tbegen, "doctor"]}
-    small = []
-    if rehearse:
-        small = ["--device", "cpu", "--backend", backend, "--max_rows", "200"]
-        small += ["--max_batch_size", "4", "--batches", "2", "--warmup", "1"]
+    sanitizers: dict[str, Sequence[Word]] = {}  # the emulator checks as it runs
+    if args.rehearse:
+        bench += ["--device", "cpu", "--backend", backend, "--max_rows", "200"]
+        bench += ["--max_batch_size", "4", "--batches", "2", "--turns", "2"]
         conformance += ["-k", "test_a_batch_without_ids"]
-        sanitizers: dict[str, Sequence[Word]] = {}  # the emulator checks as it runs
     else:
         machine["nvidia-smi"] = ["nvidia-smi"]
-        conformance += workers
-        sanitizers = {
-            "memcheck": sanitized("memcheck", verify),
-            "memcheck of bad ids": sanitized("memcheck", bad_input),
-            "initcheck": sanitized("initcheck", verify),
-            "racecheck": sanitized("racecheck", verify),
-            "synccheck": sanitized("synccheck", verify),
-        }
+        conformance += ["--numprocesses", str(max(1, len(os.sched_getaffinity(0)) * 3 // 4))]
+        for tool in ("memcheck", "initcheck", "racecheck", "synccheck"):
+            sanitizers[tool] = sanitized(tool, verify)
+        sanitizers["memcheck of bad ids"] = sanitized("memcheck", bad_input)
 
-    def benchmark(name: str) -> Stage:
-        files: list[Word] = [
-            "--yaml_config",
-            HERE / f"{name}.yaml",
-            "--output",
-            output / f"{name}.json",
-        ]
-        return Stage(
-            name,
-            40 if name == "pooled" else 25,
-            {"bench": [*tbegen, "bench", "tbe", *files, *small]},
-        )
-
-    builds = {name: [*tbegen, "build", str(path), "--report"] for name, path in specs.items()}
+    builds: dict[str, Sequence[Word]] = {
+        "benchmark": [*bench, "--build_only"],
+        "verify": [*tbegen, "build", specs["verify"], "--report"],
+    }
+    slower = 20 if args.rehearse else 1  # it may have few cores
     return [
-        Stage("machine", 25, machine),
-        Stage("build", 90, {**builds}),
-        *map(benchmark, SPECS),
-        Stage("verify", 40, {"pooled": verify}),
-        Stage("conformance", 230, {"pytest": conformance}, {"OMP_NUM_THREADS": "2"}),
+        Stage("build", 200 * slower, builds | machine),
+        Stage("benchmark", 150 * slower, {"bench": [*bench, "--output", output / RESULTS]}),
+        Stage("verify", 40 * slower, {"verify": verify}),
+        Stage("conformance", 240 * slower, {"pytest": conformance}, {"OMP_NUM_THREADS": "2"}),
         # torch's allocator would hide an access that lands in a neighbouring tensor.
-        Stage("compute-sanitizer", 95, sanitizers, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        Stage("sanitizer", 120, sanitizers, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        Stage("tuner", 150 * slower, {"tune": tune}),
     ]
+
+
+def chosen(stages: Sequence[Stage], words: Sequence[str]) -> list[Stage]:
+    """Each word is NAME, or NAME:SECONDS."""
+    known, found = {stage.name: stage for stage in stages}, []
+    for word in words:
+        name, has_limit, seconds = word.partition(":")
+        if name not in known:
+            sys.exit(f"there is no stage {name}; use {', '.join(known)}")
+        if has_limit and not seconds.isdecimal():
+            sys.exit(f"{word} has no whole number of seconds; write it as in {name}:60")
+        found.append(dataclasses.replace(known[name], seconds=int(seconds or known[name].seconds)))
+    return found
 
 
 def sanitized(tool: str, command: Sequence[Word]) -> list[Word]:
@@ -167,29 +174,48 @@ def stop(process: "subprocess.Popen[bytes]") -> None:
 
 def append_output(log: Path, title: str, command: Sequence[Word], text: IO[bytes]) -> None:
     text.seek(0)
+    output = text.read()
+    if len(output) > LOG_BYTES:
+        output = output[: LOG_BYTES // 2] + b"\n[...]\n" + output[-LOG_BYTES // 2 :]
     with log.open("ab") as file:
-        file.write(f"\n==== {title}\n$ {shlex.join(map(str, command))}\n".encode() + text.read())
+        file.write(f"\n==== {title}\n$ {shlex.join(map(str, command))}\n".encode() + output)
 
 
-def figures(output: Path) -> list[str]:
-    """The measurements that have targets, from whichever benchmarks have finished."""
-    lines = []
-    for name in SPECS:
-        path = output / f"{name}.json"
-        for each in json.loads(path.read_text())["measurements"] if path.exists() else []:
-            key = each["case"], each["contender"], each["metric"]
-            if key == ("published", "tbegen", "step"):
-                lines.append(
-                    f"- {name}: a step took {each['p50']:.3f} ms. The target on an H100 is "
-                    f"{TARGETS[name]:.2f} ms. FBGEMM's {PUBLISHED_FBGEMM[name]:.2f} ms is as "
-                    "NVIDIA published it, and was not measured in this run."
-                )
-            if key[0].startswith("uniform") and key[1:] == ("tbegen", "forward"):
-                lines.append(
-                    f"- The {key[0]} pooled forward reached {each['floor'] / each['p50']:.0%} of "
-                    f"the measured copy bandwidth. The target is {TARGET_BANDWIDTH:.0%}."
-                )
-    return lines
+def figures(path: Path) -> list[str]:
+    """A row for each case that has finished, then the published targets and any failures."""
+    if not path.exists():
+        return []
+    results = json.loads(path.read_text())
+    times = {(m["case"], m["contender"], m["metric"]): m["p50"] for m in results["measurements"]}
+    metrics = list(dict.fromkeys(key[2] for key in times))
+    peers = list(dict.fromkeys(key[1] for key in times if key[1] != "tbegen"))
+    ratios: dict[tuple[str, str], list[float]] = {(p, m): [] for p in peers for m in metrics}
+
+    def cell(case: str, metric: str) -> str:
+        ours, theirs = times.get((case, "tbegen", metric)), []
+        for peer in peers:
+            own = times.get((case, peer, metric))
+            if ours and own:
+                ratios[peer, metric].append(own / ours)
+            theirs.append("-" if not own else f"{own / ours:.2f}x" if ours else f"{own:.3f}")
+        return " ".join([f"{ours:.3f}" if ours else "-", *theirs])
+
+    rows = [["case", *metrics], ["---"] * (1 + len(metrics))]
+    for case in dict.fromkeys(key[0] for key in times):
+        rows.append([case, *(cell(case, metric) for metric in metrics)])
+    for label, join in {"geometric mean": statistics.geometric_mean, "lowest": min}.items():
+        cells = [[ratios[peer, metric] for peer in peers] for metric in metrics]
+        rows.append([label, *(" ".join(f"{join(r):.2f}x" if r else "-" for r in c) for c in cells)])
+    lines = [", then ".join(["A cell has tbegen's ms", *(f"{p}'s time over it" for p in peers)])]
+    lines += ["", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    for case, (target, fbgemm) in PUBLISHED.items():
+        if (case, "tbegen", "step") in times:
+            lines.append(
+                f"- {case}: the target on an H100 is {target:.2f} ms a step. FBGEMM's "
+                f"{fbgemm:.2f} ms is as NVIDIA published it."
+            )
+    problems = (note for note in results["notes"] if "FAILED" in note or "left out" in note)
+    return lines + [f"- {' '.join(note.split()):.300}" for note in problems]
 
 
 def package_of(module: str) -> str:
@@ -231,33 +257,35 @@ def run_all(args: argparse.Namespace, scratch: Path) -> int:
     environment = {"TBEGEN_CACHE_DIR": str(scratch / "cache"), **os.environ}
     environment |= {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
     environment |= {"PYTHONUNBUFFERED": "1"}
-    stages = plan_stages(output, scratch, args.rehearse)
-    if unknown := set(args.stages or ()) - {stage.name for stage in stages}:
-        sys.exit(f"there is no stage {min(unknown)}; use {', '.join(s.name for s in stages)}")
-    stages = [stage for stage in stages if stage.name in (args.stages or [stage.name])]
+    stages = plan_stages(args, scratch)
+    stages = chosen(stages, args.stages) if args.stages else stages
 
     output.mkdir(parents=True, exist_ok=True)
-    for name in ("log.txt", *(f"{name}.json" for name in SPECS)):
+    for name in (LOG, RESULTS, TUNING):
         (output / name).unlink(missing_ok=True)
     title = (
         "A rehearsal on the emulator, whose times mean nothing" if args.rehearse else "A GPU run"
     )
-    lines = [f"# {title}", "", "| Stage | Seconds | Job | Outcome |", "|---|---|---|---|"]
+    lines = ["| Stage | Seconds | Job | Outcome |", "|---|---|---|---|"]
     passed = True
-    for index, stage in enumerate(stages):
+    for stage in stages:
         start = time.monotonic()
-        seconds = (deadline - start) * stage.share / sum(later.share for later in stages[index:])
-        outcomes = run_stage(stage, seconds, environment, output / "log.txt")
+        if start < deadline:
+            seconds = min(stage.seconds, deadline - start)
+            outcomes = run_stage(stage, seconds, environment, output / LOG)
+        else:
+            outcomes = {"": "NOT RUN: no time was left"}
         passed &= all(outcome == "ok" for outcome in outcomes.values())
         for job, outcome in (outcomes or {"": "needs a GPU"}).items():
             lines.append(f"| {stage.name} | {time.monotonic() - start:.0f} | {job} | {outcome} |")
             print(lines[-1], flush=True)
-        (output / "summary.md").write_text("\n".join([*lines, "", *figures(output), ""]))
-    print("", title, *figures(output), f"The results and the log are in {output}", sep="\n")
+        summary = "\n".join([f"# {title}", "", *figures(output / RESULTS), "", *lines, ""])
+        (output / SUMMARY).write_text(summary)
+    print("", summary, f"The results and the log are in {output}", sep="\n")
     return 0 if passed else 1
 
 
-def main() -> int:
+def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -267,9 +295,20 @@ def main() -> int:
     parser.add_argument("--python-version", default="3.12", help="that --make-wheels is for")
     parser.add_argument("--wheels", type=Path, help="supplies the packages that are missing")
     parser.add_argument("--rehearse", action="store_true", help="use the emulator")
-    parser.add_argument("--stages", nargs="+", metavar="STAGE", help="run only these")
-    parser.add_argument("--seconds", type=float, default=570, help="for all stages (default: 570)")
-    args = parser.parse_args()
+    parser.add_argument("--baseline", type=Path, help="another checkout of tbegen, to race")
+    parser.add_argument("--cases", nargs="+", help="benchmark only these of cases.yaml")
+    parser.add_argument(
+        "--stages",
+        nargs="+",
+        metavar="STAGE[:SECONDS]",
+        help="of build, benchmark, verify, conformance, sanitizer and tuner, in the order given",
+    )
+    parser.add_argument("--seconds", type=float, default=900, help="for all stages (default: 900)")
+    return parser
+
+
+def main() -> int:
+    args = argument_parser().parse_args()
     if args.make_wheels:
         return make_wheels(args.make_wheels, args.python_version)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that running jobs are stopped

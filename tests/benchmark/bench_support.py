@@ -1,6 +1,7 @@
 """Runs `tbegen bench` in this process, at sizes that take no time."""
 
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +25,16 @@ def measure(folder, *words):
     assert bench(*words, "--output", path) == 0
     data = json.loads(path.read_text())
     return data, {(m["case"], m["contender"], m["metric"]): m for m in data["measurements"]}
+
+
+def other_checkout(folder, added=""):
+    """This one's native sources, so nothing more is compiled, with code added to its package."""
+    shutil.copytree(ROOT / "codegen", folder / "codegen")
+    for name in ("csrc", "cmake", "templates"):
+        (folder / name).symlink_to(ROOT / name)
+    with (folder / "codegen/tbegen/__init__.py").open("a") as file:
+        file.write(added)
+    return folder
 
 
 def saved(path, samples, **fields):

@@ -3,7 +3,8 @@ import random
 from xml.etree import ElementTree
 
 import pytest
-from bench_support import TINY, bench, saved
+from bench_support import ENVIRONMENT, TINY, bench, saved
+from markdown_it import MarkdownIt
 
 from tbegen.benchmark import timing
 from tbegen.benchmark.results import Measurement, Results
@@ -112,3 +113,28 @@ def test_report_draws_bars_in_proportion_and_tabulates_the_geometric_mean(tmp_pa
     assert [widths[1] / widths[0], widths[3] / widths[2]] == [2, 8]
     assert {"<a>", "40.0 (8.0x)"} <= {text.text for text in svg.findall("{*}text")}
     assert "| geometric mean | fbgemm |  | 4.00 |" in (tmp_path / "charts/run.md").read_text()
+    assert "| b | 5.00 | 40.0 (8.00x) |" in (tmp_path / "charts/run.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("<script>x</script>", "a|b", "a\\|b", "*a* _b_ `c` ~~d~~", "![a](b)", "&amp;", "a]b\\"),
+        *("# a #", "- a", "+ a", "1. a", "1) a", "---", "> a", "a_b", "two\nlines \x01\ufffe"),
+    ],
+)
+def test_names_stay_text_in_a_report(tmp_path, name):
+    found = [Measurement(name, name, name, [1], unit=name)]
+    Results(name, {}, ENVIRONMENT, {name: name}, [name], found).save(path := tmp_path / "r.json")
+    assert bench("report", path) == 0
+    shown = name.replace("\n", "\\n").replace("\x01", "\\x01").replace("\ufffe", "\\ufffe")
+    (chart,) = tmp_path.glob("*.svg")
+    assert [text.text for text in ElementTree.parse(chart).findall("{*}text")][2:4] == [shown] * 2
+
+    html = MarkdownIt("gfm-like", {"linkify": False}).render((tmp_path / "r.md").read_text())
+    page = ElementTree.fromstring(f"<body>{html}</body>")
+    assert [each.tag for each in page] == ["h1", "p", "table", "ul", "h2", "table", "p"]
+    assert [cell.text for cell in page.iter("td")] == [shown, shown, "1.00", shown, "1.00"]
+    assert [each.text for each in page.iter("li")] == [shown]
+    assert page.find("h2").text == f"{shown}, {shown}"
+    assert page.find("p").text == f"{shown}: a CPU, torch 2.13.0, {shown} {shown}"

@@ -6,17 +6,24 @@ import sys
 import attrs
 import pytest
 import torch
-from bench_support import TINY, bench, measure
+from bench_support import TINY, bench, measure, other_checkout
 
-from tbegen.benchmark import contenders, timing
+from tbegen.benchmark import contenders, timing, traffic
+from tbegen.benchmark.bare_loop import BareLoop
+from tbegen.benchmark.batches import Ids
+from tbegen.benchmark.checkout import Setup
+from tbegen.optim import SGD, Adam, RowwiseAdagrad
+from tbegen.spec import Table
 
 REFERENCE = ["tbe", *TINY, "--backend", "reference", "--workloads", "small"]
+REFERENCE += ["--contenders", "tbegen,fbgemm,torch"]
+CPU = torch.device("cpu")
 
 
 def test_generated_kernels_beside_both_peers(tmp_path, capsys):
     pytest.importorskip("fbgemm_gpu")
     data, found = measure(tmp_path, "tbe", *TINY, "--workloads", "onehot", "--threads", "1")
-    assert {key[1] for key in found} == {"tbegen", "fbgemm", "torch (SGD)"}
+    assert {key[1] for key in found} == {"tbegen", "fbgemm", "torch (SGD)", "bare_loop"}
     ours, theirs = (found["onehot", name, "step"] for name in ("tbegen", "fbgemm"))
     assert len(ours["samples"]) == 3
     medians = [statistics.median(each["samples"]) for each in (theirs, ours)]
@@ -39,14 +46,52 @@ def test_every_contender_agrees_with_torch_optim(tmp_path, optimizer, pooling):
     assert ("small", "tbegen", "optimizer") not in found
 
 
-def test_the_floor_is_the_distinct_rows_and_state_with_ids_and_outputs(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1000.0)  # a byte a millisecond
-    (mine := tmp_path / "mine.yaml").write_text("{name: small, rows: 1, dim: 6, bag_size: 5}")
-    flags = ["--custom_workloads", mine, "--dtype", "float32,bfloat16", "--contenders", "tbegen"]
-    _, found = measure(tmp_path, *REFERENCE, *flags)
-    ids, output = 8 * (4 * 5 + 5), 4 * 6 * 4
-    assert found["small", "tbegen float32", "forward"]["floor"] == 24 + ids + output
-    assert found["small", "tbegen bfloat16", "step"]["floor"] == 12 + 4 + ids + 2 * output
+def test_a_gpus_floor_is_the_distinct_rows_and_state_with_ids_and_outputs():
+    setup = Setup([Table(9, 6)], RowwiseAdagrad(), "sum", torch.bfloat16, CPU, "auto")
+    ids, grad = Ids(torch.tensor([3, 3, 8]), torch.tensor([0, 1, 3])), torch.zeros(2, 6)
+    floors = traffic.floors(setup, traffic.distinct_rows(ids, 1), ids, grad, bandwidth=1000.0)
+    assert floors == {"forward": 2 * 12 + 8 * 6 + 48, "step": 2 * (12 + 4) + 8 * 6 + 2 * 48}
+
+
+@pytest.mark.parametrize("optimizer", [SGD(), RowwiseAdagrad(), Adam()], ids=repr)
+def test_the_bare_loop_rewrites_each_line_of_each_distinct_row_once(optimizer):
+    tables = [Table(5000, 100), Table(4, 3), Table(70, 2048)]
+    setup = Setup(tables, optimizer, "sum", torch.float32, CPU, "auto")
+    loop = BareLoop(tables, torch.float32, contenders.states_of(setup))
+    own = [torch.randint(5000, (3000,)), torch.tensor([], dtype=int), torch.tensor([69, 0, 69])]
+    (visit,) = loop.prepare(Ids(torch.cat(own), torch.tensor([0, 3000, 3000, 3003])))
+    loop.rewrite(loop.read(visit), None)
+    assert len(loop.arrays[0]) == {SGD: 1, RowwiseAdagrad: 2, Adam: 3}[type(optimizer)]
+    for arrays, ids in zip(loop.arrays, own, strict=True):
+        for array in arrays:
+            found = array.view(len(array), -1).view(torch.uint8)
+            starts = (array.data_ptr() + torch.arange(found.numel()).view_as(found)) % 64 == 0
+            starts[:, 0] = True
+            expected = torch.zeros_like(found)
+            expected[ids] = starts[ids].byte()
+            assert torch.equal(found, expected)
+
+
+def test_a_baseline_races_in_the_same_run(tmp_path):
+    flags = ["--workloads", "onehot", "--contenders", "tbegen,torch", "--optimizer"]
+    flags += ["{class: rowwise_adagrad, lr: 0.5}", "--baseline", other_checkout(tmp_path / "old")]
+    data, found = measure(tmp_path, "tbe", *TINY, *flags)
+    steps = [name for _, name, metric in found if metric == "step"]
+    assert steps == ["tbegen", "baseline", "torch (SGD)"]
+    assert found["onehot", "baseline", "step"]["is_peer"]
+    assert data["facts"]["baseline"] == "old"
+
+
+def test_a_baseline_runs_its_own_code(tmp_path, capsys):
+    edit = "from tbegen.nn import embedding\n_own = embedding.TableBatchedEmbedding.forward\n"
+    edit += "embedding.TableBatchedEmbedding.forward = lambda *given: 2 * _own(*given)\n"
+    assert bench(*REFERENCE, "--baseline", other_checkout(tmp_path, edit)) == 1
+    assert "the lookups of baseline and tbegen differ" in capsys.readouterr().err
+
+
+def test_a_baseline_that_is_no_checkout_is_refused(tmp_path, capsys):
+    assert bench(*REFERENCE, "--baseline", tmp_path) == 2
+    assert "has no codegen/tbegen; name the top folder" in capsys.readouterr().err
 
 
 def test_a_missing_fbgemm_is_said_and_the_rest_runs(tmp_path, monkeypatch, capsys):

@@ -14,6 +14,8 @@ from tbegen.benchmark.peak import require_room
 from tbegen.benchmark.workloads import Workload
 from tbegen.errors import SpecError
 
+_CPU = torch.device("cpu")
+
 Bags = tuple[torch.Tensor, torch.Tensor]
 """One table's ids, and the size of each of its bags."""
 
@@ -37,32 +39,53 @@ class Ids(NamedTuple):
 
 
 def make_batches(
-    workload: Workload, count: int, seed: int, rank: int = 0, ranks: int = 1
+    workload: Workload,
+    count: int,
+    seed: int,
+    rank: int = 0,
+    ranks: int = 1,
+    device: torch.device = _CPU,
 ) -> list[Ids]:
-    """`count` batches on the CPU. A recording is dealt out to the ranks, and may start again."""
+    """`count` batches, drawn on `device`. A recording is dealt to the ranks, and may repeat."""
     if workload.replay is not None:
         recorded = _cut(_replayed(workload, workload.replay), workload.batch_size, count * ranks)
-        return [recorded[index % len(recorded)] for index in range(rank, count * ranks, ranks)]
+        return [recorded[i % len(recorded)].to(device) for i in range(rank, count * ranks, ranks)]
     ids = count * workload.batch_size * sum(workload.for_each_table(workload.bag_size))
     remedy = "use fewer batches, or set max_batch_size"
-    require_room(f"the ids of {workload.name}", 16 * ids, torch.device("cpu"), remedy)
-    generator = torch.Generator().manual_seed(seed * ranks + rank)
+    require_room(f"the ids of {workload.name}", 16 * ids, device, remedy)
+    generator = torch.Generator(device).manual_seed(seed * ranks + rank)
     tables = []
     for table, bag_size in zip(
         workload.table_specs(), workload.for_each_table(workload.bag_size), strict=True
     ):
-        sizes = torch.full((count * workload.batch_size,), bag_size)
+        sizes = torch.full((count * workload.batch_size,), bag_size, device=device)
         if workload.ragged:
             sizes = sizes.geometric_(1 / (bag_size + 1), generator=generator) - 1
         tables.append((_draw(workload, table.rows, int(sizes.sum()), generator), sizes))
     return _cut(tables, workload.batch_size, count)
 
 
+def make_gradients(
+    workload: Workload, batches: Sequence[Ids], pooling: str, seed: int
+) -> list[torch.Tensor]:
+    """One for each batch's output. They share their memory."""
+    width = sum(workload.for_each_table(workload.dim))
+    heights = [workload.batch_size] * len(batches)
+    if pooling == "none":
+        width, heights = workload.dim[0], [len(ids.indices) for ids in batches]
+    device = batches[0].indices.device
+    generator = torch.Generator(device).manual_seed(seed)
+    grad = torch.randn(max(heights), width, generator=generator, device=device)
+    return [grad[:height] for height in heights]
+
+
 def _draw(workload: Workload, rows: int, count: int, generator: torch.Generator) -> torch.Tensor:
+    device = generator.device
     if workload.distribution == "uniform":
-        return torch.randint(rows, (count,), generator=generator)
-    mass = torch.arange(1, rows + 1, dtype=torch.float64).pow_(-workload.exponent).cumsum_(0)
-    draws = torch.rand(count, dtype=torch.float64, generator=generator) * mass[-1]
+        return torch.randint(rows, (count,), generator=generator, device=device)
+    mass = torch.arange(1, rows + 1, dtype=torch.float64, device=device)
+    mass = mass.pow_(-workload.exponent).cumsum(0)
+    draws = torch.rand(count, dtype=torch.float64, generator=generator, device=device) * mass[-1]
     # A stride that shares no factor with `rows` permutes them; the golden one spreads the hottest.
     stride = round(rows * 0.381966)
     while math.gcd(stride, rows) != 1:

@@ -2,17 +2,22 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from tbegen import optim
+from tbegen import compiler, optim
+from tbegen.benchmark.bare_loop import BareLoop
 from tbegen.benchmark.batches import Ids
+from tbegen.benchmark.checkout import Checkout, Setup, Unavailable
+from tbegen.errors import BuildError
 from tbegen.nn import SparseOptimizer, TableBatchedEmbedding
-from tbegen.spec import Optimizer, Table
+from tbegen.spec import Optimizer, Signature, Table
+from tbegen.spec.state import State
 
+_THIS_CHECKOUT = Checkout()
 _PATTERN_ROWS = 4099
 _FBGEMM_OPTIMIZERS = {
     optim.SGD: "EXACT_SGD",
@@ -27,24 +32,10 @@ _TORCH_OPTIMIZERS: dict[type, Callable[..., torch.optim.Optimizer]] = {
 }
 
 
-class Unavailable(Exception):
-    """This contender cannot run this case, for the reason given."""
-
-
-@attrs.frozen
-class Setup:
-    tables: Sequence[Table]
-    optimizer: Optimizer
-    pooling: str
-    dtype: torch.dtype
-    device: torch.device
-    backend: str
-
-
 @attrs.frozen
 class Contender:
     weights: Sequence[torch.Tensor]
-    forward: Callable[..., torch.Tensor]
+    forward: Callable[..., Any]
     arguments: Callable[[Ids], Sequence[Any]] = tuple
     """What `forward` takes for a batch; made before the clock starts."""
     optimizer: torch.optim.Optimizer | None = None
@@ -52,17 +43,45 @@ class Contender:
     substitute: str = ""
     """The optimizer that it runs, if that is not the one asked for."""
     is_peer: bool = False
+    backward: Callable[[Any, torch.Tensor], object] = torch.Tensor.backward
+    computes: bool = True
+    """False if it only moves memory, and has no result to check."""
+
+    def run_optimizer(self) -> None:
+        if self.optimizer is not None:
+            # The default, without a warning.
+            with torch.sparse.check_sparse_tensor_invariants(False):
+                self.optimizer.step()
 
 
-def fused(setup: Setup) -> Contender:
-    module = _module(setup, setup.optimizer)
-    return Contender(module.weights(), module)
+def fused(setup: Setup, checkout: Checkout = _THIS_CHECKOUT) -> Contender:
+    module = checkout.module(setup)
+    return Contender(module.weights(), module, is_peer=checkout != _THIS_CHECKOUT)
+
+
+def bare_loop(setup: Setup) -> Contender:
+    if setup.device.type != "cpu":
+        raise Unavailable("it runs on the CPU only")
+    try:
+        loop = BareLoop(setup.tables, setup.dtype, states_of(setup))
+    except BuildError as error:
+        raise Unavailable(str(error)) from None
+    return Contender(
+        [], loop.read, loop.prepare, is_peer=True, backward=loop.rewrite, computes=False
+    )
 
 
 def unfused(setup: Setup) -> Contender:
     if setup.dtype is torch.float16:
         raise Unavailable("torch cannot accumulate sparse float16 gradients")
-    module = _module(setup, None)
+    module = TableBatchedEmbedding(
+        setup.tables,
+        None,
+        pooling=setup.pooling,
+        dtype=setup.dtype,
+        device=setup.device,
+        backend=setup.backend,
+    )
     optimizer = SparseOptimizer(module.parameters(), setup.optimizer, backend=setup.backend)
     return Contender(module.weights(), module, optimizer=optimizer)
 
@@ -82,7 +101,8 @@ def torch_with_sparse_optimizer(setup: Setup) -> Contender:
     return bags.contender(optimizer)
 
 
-def fbgemm(setup: Setup) -> Contender:
+def fbgemm(setup: Setup, experimental: bool = False) -> Contender:
+    """`experimental` chooses the second of its forward kernels for a GPU."""
     ops = _import_fbgemm()
     on_gpu = setup.device.type == "cuda"
     place = (ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
@@ -98,6 +118,7 @@ def fbgemm(setup: Setup) -> Contender:
             pooling_mode=ops.PoolingMode[setup.pooling.upper()],
             weights_precision=ops.SparseType.from_dtype(setup.dtype),
             device=torch.empty(0, device=setup.device).device,
+            use_experimental_tbe=experimental,
             **fbgemm_optimizer(setup.optimizer, on_gpu),
         )
     except (AssertionError, AttributeError, NotImplementedError) as error:  # as a CPU wheel does
@@ -120,6 +141,7 @@ CONTENDERS: dict[str, Callable[[Setup], Contender]] = {
     "torch": stock_torch,
     "unfused": unfused,
     "sparse_optimizer": torch_with_sparse_optimizer,
+    "bare_loop": bare_loop,
 }
 
 
@@ -138,15 +160,9 @@ def fill_rows(
     rows[whole * len(block) :] = block[: len(rows) % len(block)]
 
 
-def _module(setup: Setup, optimizer: Optimizer | None) -> TableBatchedEmbedding:
-    return TableBatchedEmbedding(
-        setup.tables,
-        optimizer,
-        pooling=setup.pooling,
-        dtype=setup.dtype,
-        device=setup.device,
-        backend=setup.backend,
-    )
+def states_of(setup: Setup) -> Mapping[str, State]:
+    """Those that the optimizer's update uses."""
+    return compiler.plan(Signature(setup.optimizer, dims=[setup.tables[0].dim])).states
 
 
 def _import_fbgemm() -> Any:

@@ -63,10 +63,35 @@ def tabulate(results: Results) -> tuple[Row, list[Row]]:
     return headings, rows
 
 
+def side_by_side(results: Results, metric: str) -> tuple[Row, list[Row]]:
+    """Headings, then a row for each case with a column for each contender, then mean ratios."""
+    own = {each.key[:2]: each for each in results.measurements if each.metric == metric}
+    cases, names = (list(dict.fromkeys(key[i] for key in own)) for i in (0, 1))
+
+    def cell(each: Measurement | None) -> str:
+        times = each and results.ratio(each)
+        return (amount(each.median) if each else "") + (f" ({ratio(times)}x)" if times else "")
+
+    rows = [[case, *(cell(own.get((case, name))) for name in names)] for case in cases]
+    means = [_mean_ratio(results, metric, name) for name in names]
+    if len(cases) > 1 and any(means):
+        rows.append(["geometric mean", *(mean and f"{mean}x" for mean in means)])
+    return ["case", *names], rows
+
+
+def visible(text: str) -> str:
+    """With escapes for the characters that would break a line, an XML file or a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def print_table(headings: Row, rows: Sequence[Row], labels: int) -> None:
     """At its full width, since a cut or folded number is worse than a long line."""
-    columns = [Column(h, justify="left" if i < labels else "right") for i, h in enumerate(headings)]
+    columns = [
+        Column(visible(h), justify="left" if i < labels else "right")
+        for i, h in enumerate(headings)
+    ]
     table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    rows = [[*map(visible, row)] for row in rows]
     for index, (case, *cells) in enumerate(rows):
         table.add_row("" if index and rows[index - 1][0] == case else case, *cells)
     Console(width=1000, markup=False, emoji=False, highlight=False).print(table)

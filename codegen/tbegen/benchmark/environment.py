@@ -43,11 +43,17 @@ def _cpu() -> str:
     return found[1] if found else platform.machine()
 
 
+def commit_of(checkout: Path, digits: int = 40) -> str | None:
+    if not (checkout / ".git").exists():
+        return None
+    flags = ("--always", "--dirty", f"--abbrev={digits}", "--exclude=*")
+    return _first_line("git", "-C", str(checkout), "describe", *flags)
+
+
 def _commit() -> str | None:
     """Of the checkout, or of the git URL that pip installed. A wheel records none."""
     if (resources.ROOT / ".git").exists():
-        flags = ("--always", "--dirty", "--abbrev=40", "--exclude=*")
-        return _first_line("git", "-C", str(resources.ROOT), "describe", *flags)
+        return commit_of(resources.ROOT)
     for found in importlib.metadata.distributions(name="tbegen"):
         origin = json.loads(found.read_text("direct_url.json") or "{}")
         commit: str | None = origin.get("vcs_info", {}).get("commit_id")

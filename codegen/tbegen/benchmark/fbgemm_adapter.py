@@ -6,13 +6,14 @@ import statistics
 import attrs
 import torch
 
+from tbegen.benchmark.agreement import require_agreement
 from tbegen.benchmark.batches import make_batches
-from tbegen.benchmark.contenders import Contender, Setup, fused
+from tbegen.benchmark.checkout import Setup
+from tbegen.benchmark.contenders import Contender, fused
 from tbegen.benchmark.groups import MachineOptions, TimingOptions
 from tbegen.benchmark.peak import require_room
 from tbegen.benchmark.results import Measurement, Recorder
 from tbegen.benchmark.stopwatch import Stopwatch
-from tbegen.benchmark.tbe import require_agreement
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.compat import fbgemm
 from tbegen.optim import RowwiseAdagrad

@@ -10,7 +10,7 @@ import torch
 
 from tbegen.benchmark import timing
 from tbegen.benchmark.batches import Ids, make_batches
-from tbegen.benchmark.contenders import Unavailable
+from tbegen.benchmark.checkout import Unavailable
 from tbegen.benchmark.groups import Dtype, MachineOptions, TimingOptions
 from tbegen.benchmark.options import option
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder

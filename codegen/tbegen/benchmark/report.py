@@ -1,5 +1,6 @@
 """Results as SVG charts and a Markdown page."""
 
+import os
 import re
 import urllib.parse
 from collections.abc import Sequence
@@ -11,24 +12,41 @@ from tbegen.benchmark.results import Measurement, Results, write_file
 
 _COLOURS = ("#0969da", "#8c959f", "#bf8700", "#1a7f37", "#8250df", "#cf222e")
 _BAR, _ROW, _GAP, _CHARACTER = 420, 20, 12, 7.5
+# What Markdown reads anywhere in a line, in a bare link, or at the start of a block. An underscore
+# inside a word is plain.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+]|(?<=\d)[.)](?= |$)"
+)
 
 
 def write_report(results: Results, folder: Path, stem: str) -> list[Path]:
-    """A chart for each metric, then a page with the table and the charts."""
-    charts = {}
-    for metric in dict.fromkeys(each.metric for each in results.measurements):
-        charts[metric] = folder / f"{stem}-{re.sub(r'[^a-zA-Z0-9]+', '_', metric)}.svg"
-        write_file(charts[metric], chart(results, metric))
-    headings, rows = display.tabulate(results)
-    rule = ["---", "---", *["---:"] * (len(headings) - 2)]
-    cells = [[cell.replace("|", r"\|") for cell in row] for row in (headings, rule, *rows)]
-    lines = [f"# {stem}", "", display.headline(results), ""]
-    lines += [f"| {' | '.join(row)} |" for row in cells]
-    lines += ["", *(f"- {note}" for note in display.footnotes(results)), ""]
-    lines += [f"![{metric}]({urllib.parse.quote(path.name)})" for metric, path in charts.items()]
+    """A chart for each metric, then a page with the tables and the charts."""
+    lines = [f"# {_escaped(stem)}", "", _escaped(display.headline(results)), ""]
+    lines += _table(*display.tabulate(results), labels=2)
+    lines += ["", *(f"- {_escaped(note)}" for note in display.footnotes(results))]
+    charts: list[Path] = []
+    for metric, unit in {each.metric: each.unit for each in results.measurements}.items():
+        name = f"{stem}-{re.sub(r'[^a-zA-Z0-9]+', '_', metric)}"
+        while (path := folder / f"{name}.svg") in charts:  # metrics may differ only in signs
+            name += "_"
+        write_file(path, chart(results, metric))
+        charts.append(path)
+        lines += ["", f"## {_escaped(f'{metric}, {unit}')}", ""]
+        lines += _table(*display.side_by_side(results, metric), labels=1)
+        lines += ["", f"![{_escaped(metric)}]({urllib.parse.quote(os.fsencode(path.name))})"]
     page = folder / f"{stem}.md"
     write_file(page, "\n".join(lines) + "\n")
-    return [*charts.values(), page]
+    return [*charts, page]
+
+
+def _table(headings: display.Row, rows: Sequence[display.Row], labels: int) -> list[str]:
+    rule = ["---"] * labels + ["---:"] * (len(headings) - labels)
+    headings, *cells = ([*map(_escaped, row)] for row in (headings, *rows))
+    return [f"| {' | '.join(row)} |" for row in (headings, rule, *cells)]
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", display.visible(text).strip())
 
 
 def chart(results: Results, metric: str) -> str:
@@ -79,4 +97,4 @@ def _add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: fl
         key.replace("_", "-"): value if isinstance(value, str) else f"{round(value, 1):g}"
         for key, value in attributes.items()
     }
-    ElementTree.SubElement(parent, tag, named).text = text
+    ElementTree.SubElement(parent, tag, named).text = display.visible(text)

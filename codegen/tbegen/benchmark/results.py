@@ -138,7 +138,9 @@ class Results:
 class Recorder:
     """What a running benchmark reports to."""
 
-    def __init__(self, results: Results, progress: Progress) -> None:
+    def __init__(self, results: Results, progress: Progress, output: Path | None = None) -> None:
+        self.has_failed = False
+        self._output = output
         self._results = results
         self._progress = progress
 
@@ -152,6 +154,16 @@ class Recorder:
     def note(self, text: str) -> None:
         if text not in self._results.notes:
             self._results.notes.append(text)
+
+    def fail(self, text: str) -> None:
+        """The run goes on, and its exit status will be 1."""
+        self.has_failed = True
+        self.note(f"FAILED {text}")
+
+    def save(self) -> None:
+        """What is known so far, in case the run is stopped. A pipe gets only the whole."""
+        if self._output and (self._output.is_file() or not self._output.exists()):
+            self._results.save(self._output)
 
     def track(self, cases: Sequence[T], describe: Callable[[T], str] = str) -> Iterator[T]:
         """Each case, behind a progress bar that is drawn only between them."""

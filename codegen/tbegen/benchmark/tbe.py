@@ -1,36 +1,43 @@
 """Times lookups and training steps beside FBGEMM and nn.EmbeddingBag."""
 
+import functools
 import gc
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 import torch
 
-from tbegen import compiler
-from tbegen.benchmark import timing
-from tbegen.benchmark.batches import Ids, make_batches
-from tbegen.benchmark.contenders import CONTENDERS, Contender, Setup, Unavailable, fill_rows
+from tbegen.benchmark import checkout, timing, traffic
+from tbegen.benchmark.agreement import require_agreement
+from tbegen.benchmark.batches import make_batches, make_gradients
+from tbegen.benchmark.checkout import Setup, Unavailable
+from tbegen.benchmark.contenders import CONTENDERS, Contender, fill_rows, fused
 from tbegen.benchmark.groups import KernelOptions, MachineOptions, TimingOptions
 from tbegen.benchmark.options import option
 from tbegen.benchmark.peak import require_room
-from tbegen.benchmark.results import Disagreement, Measurement, Recorder
+from tbegen.benchmark.results import Measurement, Recorder
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.errors import SpecError
-from tbegen.spec import Signature, Table
 from tbegen.spec.validation import DTYPES
 
-Name = Literal["tbegen", "fbgemm", "torch", "unfused", "sparse_optimizer"]
+Name = Literal["tbegen", "fbgemm", "torch", "unfused", "sparse_optimizer", "bare_loop"]
 
 
 @attrs.frozen
 class ContenderOptions:
     contenders: tuple[Name, ...] = option(
-        ("tbegen", "fbgemm", "torch"),
+        ("tbegen", "fbgemm", "torch", "bare_loop"),
         "ratios are to the first. torch is nn.EmbeddingBag with torch.optim; unfused is our "
-        "module, and sparse_optimizer is nn.EmbeddingBag, with tbegen.SparseOptimizer",
+        "module, and sparse_optimizer is nn.EmbeddingBag, with tbegen.SparseOptimizer; "
+        "bare_loop only reads and rewrites each distinct row, which is the CPU's limit",
     )
+    baseline: Path | None = option(None, "another checkout of tbegen, to race as well")
+
+    def names(self) -> list[str]:
+        first, *others = dict.fromkeys(self.contenders)
+        return [first, *(["baseline"] if self.baseline else []), *others]
 
 
 @attrs.frozen
@@ -46,33 +53,39 @@ def run(config: Config, recorder: Recorder) -> None:
     workloads = config.workloads.selected(config.kernel.pooling)
     with config.machine.applied() as device:
         for workload in workloads:
-            _require_room(workload, config, device)
-        bandwidth = timing.copy_bandwidth(device)
+            size = sum(map(traffic.table_bytes, _setups(workload, config).values()))
+            size *= len(config.contenders.names())
+            remedy = "set max_rows, or fewer contenders"
+            require_room(f"the tables of {workload.name}", size, device, remedy)
         recorder.fact("threads", torch.get_num_threads())
-        recorder.fact("copy GB/s", round(bandwidth / 1e9, 1))
+        if config.contenders.baseline:
+            recorder.fact("baseline", checkout.describe(config.contenders.baseline))
+        # Scattered rows can reach a GPU's copy bandwidth, but not a CPU's.
+        bandwidth = timing.copy_bandwidth(device) if device.type == "cuda" else None
+        if bandwidth:
+            recorder.fact("copy GB/s", round(bandwidth / 1e9, 1))
         for workload in recorder.track(workloads, lambda workload: workload.name):
             _run_workload(workload, config, bandwidth, recorder)
             gc.collect()  # before the next workload's tables are made
 
 
-def _require_room(workload: Workload, config: Config, device: torch.device) -> None:
-    tables, size = workload.table_specs(), 0
-    for dtype in set(config.kernel.dtype):
-        sizes = _row_bytes(tables, DTYPES[dtype], config.kernel)
-        size += sum(table.rows * sum(own) for table, own in zip(tables, sizes, strict=True))
-    size *= len(set(config.contenders.contenders))
-    require_room(
-        f"the tables of {workload.name}", size, device, "set max_rows, or fewer contenders"
-    )
+def _setups(workload: Workload, config: Config) -> dict[str, Setup]:
+    kernel, device = config.kernel, torch.device(config.machine.device)
+    tables, optimizer = workload.table_specs(), kernel.optimizer.optimizer
+    return {
+        dtype: Setup(tables, optimizer, kernel.pooling, DTYPES[dtype], device, kernel.backend)
+        for dtype in kernel.dtype
+    }
 
 
-def _run_workload(workload: Workload, config: Config, bandwidth: float, recorder: Recorder) -> None:
+def _run_workload(
+    workload: Workload, config: Config, bandwidth: float | None, recorder: Recorder
+) -> None:
     device, options = torch.device(config.machine.device), config.timing
-    tables = workload.table_specs()
     count = options.warmup + options.batches
-    batches = [ids.to(device) for ids in make_batches(workload, count, options.seed)]
-    grads = _gradients(workload, batches, config)
-    contenders = _contenders(workload, config, recorder)
+    batches = make_batches(workload, count, options.seed, device=device)
+    grads = make_gradients(workload, batches, config.kernel.pooling, options.seed)
+    contenders, setups = _contenders(workload, config, recorder)
     arguments = {name: list(map(each.arguments, batches)) for name, each in contenders.items()}
     require_agreement(workload.name, contenders, batches[0], grads[0])
 
@@ -82,59 +95,47 @@ def _run_workload(workload: Workload, config: Config, bandwidth: float, recorder
         for name, index in timing.in_turn(list(marks), range(count), options.batches_per_turn):
             marks[name].append(_step(contenders[name], arguments[name][index], grads[index], clock))
 
-    distinct = [len(ids.indices.unique()) for ids in batches[-1].by_table(len(tables))]
+    distinct = traffic.distinct_rows(batches[-1], workload.table_count)
     recorder.note(f"{workload.name}: {len(batches[-1].indices):,} ids, {sum(distinct):,} distinct")
     for name, contender in contenders.items():
-        traffic = {}
-        if not contender.substitute:
-            sizes = _row_bytes(tables, contender.weights[0].dtype, config.kernel)
-            traffic = _traffic(sizes, distinct, batches[-1], grads[-1])
+        floors = {}
+        if bandwidth and not contender.substitute:
+            floors = traffic.floors(setups[name], distinct, batches[-1], grads[-1], bandwidth)
         phases = {"forward": (0, 1), "backward": (1, 2), "optimizer": (2, 3), "step": (0, -1)}
         if contender.optimizer is None:
             del phases["optimizer"]
         for metric, (start, end) in phases.items():
             samples = [clock.milliseconds(m[start], m[end]) for m in marks[name][options.warmup :]]
-            floor = 1e3 * traffic[metric] / bandwidth if metric in traffic else None
-            key = workload.name, name, metric
+            key, floor = (workload.name, name, metric), floors.get(metric)
             recorder.add(Measurement(*key, samples, floor=floor, is_peer=contender.is_peer))
 
 
-def _contenders(workload: Workload, config: Config, recorder: Recorder) -> dict[str, Contender]:
-    kernel, device = config.kernel, torch.device(config.machine.device)
-    tables, found = workload.table_specs(), {}
-    for name in dict.fromkeys(config.contenders.contenders):
-        for dtype in dict.fromkeys(kernel.dtype):
-            label = f"{name} {dtype}" if len(kernel.dtype) > 1 else name
-            optimizer = kernel.optimizer.optimizer
-            setup = Setup(tables, optimizer, kernel.pooling, DTYPES[dtype], device, kernel.backend)
+def _contenders(
+    workload: Workload, config: Config, recorder: Recorder
+) -> tuple[dict[str, Contender], dict[str, Setup]]:
+    makers, found, setups = dict(CONTENDERS), {}, {}
+    if root := config.contenders.baseline:
+        makers["baseline"] = functools.partial(fused, checkout=checkout.checkout_at(root))
+    for name in config.contenders.names():
+        for dtype, setup in _setups(workload, config).items():
+            label = f"{name} {dtype}" if len(config.kernel.dtype) > 1 else name
             try:
-                contender = CONTENDERS[name](setup)
+                contender = makers[name](setup)
             except Unavailable as reason:
                 recorder.note(f"{workload.name}: {label} is left out, because {reason}")
                 continue
             if contender.substitute:
                 label += f" ({contender.substitute})"
                 recorder.note(
-                    f"{name} has no sparse {type(optimizer).__name__} like this one, so it runs "
-                    f"plain {contender.substitute}, and only its lookup is checked"
+                    f"{name} has no sparse {type(setup.optimizer).__name__} like this one, so it "
+                    f"runs plain {contender.substitute}, and only its lookup is checked"
                 )
             for index, weight in enumerate(contender.weights):
-                fill_rows(weight, tables[index], index)
-            found[label] = contender
+                fill_rows(weight, setup.tables[index], index)
+            found[label], setups[label] = contender, setup
     if not found:
         raise SpecError(f"no contender can run {workload.name}; add tbegen to contenders")
-    return found
-
-
-def _gradients(workload: Workload, batches: Sequence[Ids], config: Config) -> list[torch.Tensor]:
-    width = sum(workload.for_each_table(workload.dim))
-    heights = [workload.batch_size] * len(batches)
-    if config.kernel.pooling == "none":
-        width, heights = workload.dim[0], [len(ids.indices) for ids in batches]
-    device = batches[0].indices.device
-    generator = torch.Generator(device).manual_seed(config.timing.seed)
-    grad = torch.randn(max(heights), width, generator=generator, device=device)
-    return [grad[:height] for height in heights]
+    return found, setups
 
 
 def _step(
@@ -143,72 +144,10 @@ def _step(
     start = clock.mark()
     output = contender.forward(*arguments)
     looked_up = clock.mark()
-    output.backward(grad)
+    contender.backward(output, grad)
     marks = [start, looked_up, clock.mark()]
     if contender.optimizer is not None:
-        with torch.sparse.check_sparse_tensor_invariants(False):  # the default, without a warning
-            contender.optimizer.step()
+        contender.run_optimizer()
         marks.append(clock.mark())
         contender.optimizer.zero_grad()
     return marks
-
-
-def require_agreement(
-    case: str, contenders: Mapping[str, Contender], ids: Ids, grad: torch.Tensor
-) -> None:
-    """Contenders must look up the same values, and one step must change those alike."""
-    leader = next(iter(sorted(contenders, key=lambda name: bool(contenders[name].substitute))))
-    before, after = _around_a_step(contenders[leader], ids, grad)
-    change = float((after - before).norm())
-    for name, contender in contenders.items():
-        if name == leader:
-            continue
-        dtypes = (contender.weights[0].dtype, contenders[leader].weights[0].dtype)
-        rounding = 1e-5 + max(torch.finfo(dtype).eps for dtype in dtypes)
-        own_before, own_after = _around_a_step(contender, ids, grad)
-        checks = [("lookups", own_before, before, 0.0)]
-        if not contender.substitute:
-            # SparseAdam adds eps before its bias correction, which moves the smallest gradients.
-            checks.append(("updates", own_after, after, 5e-3 * change))
-        for what, own, expected, slack in checks:
-            error, allowed = (own - expected).norm(), rounding * expected.norm() + slack
-            if not error <= allowed:
-                raise Disagreement(
-                    f"{case}: the {what} of {name} and {leader} differ by {error:.3g} in norm, "
-                    f"where {allowed:.3g} is allowed, so their times cannot be compared; check "
-                    "the optimizer with `tbegen verify`"
-                )
-
-
-def _around_a_step(contender: Contender, ids: Ids, grad: torch.Tensor) -> list[torch.Tensor]:
-    arguments = contender.arguments(ids)
-    with torch.no_grad():
-        before = contender.forward(*arguments)
-    _step(contender, arguments, grad, timing.Clock(grad.device))
-    with torch.no_grad():
-        return [before, contender.forward(*arguments)]
-
-
-def _row_bytes(
-    tables: Sequence[Table], dtype: torch.dtype, kernel: KernelOptions
-) -> list[tuple[int, int]]:
-    """The size of a row, and of its state, in each table."""
-    signature = Signature(kernel.optimizer.optimizer, dims=[table.dim for table in tables])
-    states = compiler.plan(signature).states.values()
-    return [
-        (
-            table.dim * dtype.itemsize,
-            sum(math.prod(state.shape(1, table.dim)) * state.dtype.itemsize for state in states),
-        )
-        for table in tables
-    ]
-
-
-def _traffic(
-    sizes: Sequence[tuple[int, int]], distinct: Sequence[int], ids: Ids, grad: torch.Tensor
-) -> dict[str, float]:
-    """The bytes that must move: each distinct row and its state once, ids, outputs, gradients."""
-    rows = sum(count * row for count, (row, _) in zip(distinct, sizes, strict=True))
-    state = sum(count * state for count, (_, state) in zip(distinct, sizes, strict=True))
-    forward = rows + ids.indices.nbytes + ids.offsets.nbytes + grad.nbytes
-    return {"forward": forward, "step": forward + state + grad.nbytes}

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from tbegen.benchmark.batches import Ids
-from tbegen.benchmark.contenders import Unavailable, fbgemm_optimizer
+from tbegen.benchmark.checkout import Unavailable
+from tbegen.benchmark.contenders import fbgemm_optimizer
 from tbegen.errors import SpecError
 from tbegen.spec import Optimizer, Table
 

@@ -61,9 +61,10 @@ def _measure(args: argparse.Namespace) -> int:
     progress = Progress(
         console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     )
+    recorder = Recorder(results, progress, args.output)
     try:
         with progress:
-            module.run(config, Recorder(results, progress))
+            module.run(config, recorder)
     except Disagreement as error:
         print(f"tbegen: {error}", file=sys.stderr)
         return 1
@@ -71,7 +72,7 @@ def _measure(args: argparse.Namespace) -> int:
         display.show(results)
     if args.output:
         results.save(args.output)
-    return 0
+    return 1 if recorder.has_failed else 0
 
 
 def _report(args: argparse.Namespace) -> int:
