@@ -64,9 +64,7 @@ def plan_stages(args: argparse.Namespace, scratch: Path) -> list[Stage]:
     backend, output = "cuda-emulator" if args.rehearse else "cuda", args.output.resolve()
     specs = {name: scratch / f"{name}.yaml" for name in SPECS}
     for name, path in specs.items():
-        # The emulator has no speed to tune.
-        target = "cpu" if args.rehearse and name == "tune" else backend
-        path.write_text(f"{SPECS[name]}targets: [{target}]\n")
+        path.write_text(f"{SPECS[name]}targets: [{backend}]\n")
     tbegen: list[Word] = [sys.executable, "-m", "tbegen"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--backend", backend]
     verify = [*tbegen, "verify", specs["verify"], "--backend", backend]
@@ -80,8 +78,9 @@ def plan_stages(args: argparse.Namespace, scratch: Path) -> list[Stage]:
     machine: dict[str, Sequence[Word]] = {"doctor": [*tbegen, "doctor"]}
     sanitizers: dict[str, Sequence[Word]] = {}  # the emulator checks as it runs
     if args.rehearse:
-        bench += ["--device", "cpu", "--backend", backend, "--max_rows", "200"]
-        bench += ["--max_batch_size", "4", "--batches", "2", "--turns", "2"]
+        small = ["--backend", backend, "--max_rows", "200", "--max_batch_size", "4"]
+        bench += [*small, "--device", "cpu", "--batches", "2", "--turns", "2"]
+        tune += [*small, "--dry_run"]
         conformance += ["-k", "test_a_batch_without_ids"]
     else:
         machine["nvidia-smi"] = ["nvidia-smi"]

@@ -8,7 +8,7 @@
 namespace {
 
 constexpr uintptr_t kLine = 64;
-constexpr int64_t kLinesAhead = 64;
+constexpr int64_t kLinesAhead = 128, kBurstLines = 16;
 
 // A table's weights, or one of its states.
 struct Array {
@@ -31,19 +31,23 @@ template <class F>
 void visit(const Array* arrays, int count, const uint32_t* rows, int64_t size, F f) {
   int64_t lines = 0;
   for (int a = 0; a < count; ++a) lines += (arrays[a].row_bytes + kLine - 1) / kLine;
-  const int64_t burst = std::max<int64_t>(1, kLinesAhead / lines);
-  const auto each = [&](int64_t from, auto g) {
-    const int64_t to = std::min(size, from + burst);
+  const int64_t ahead = std::max<int64_t>(1, kLinesAhead / lines);
+  const int64_t burst = std::max<int64_t>(1, kBurstLines / lines);
+  const auto each = [&](int64_t from, int64_t length, auto g) {
+    const int64_t to = std::min(size, from + length);
     for (int a = 0; a < count; ++a) {
       const Array array = arrays[a];
       for (int64_t i = from; i < to; ++i) each_line(array, rows[i], g);
     }
   };
-  const auto fetch = [](volatile char* at) { __builtin_prefetch(const_cast<char*>(at), 0, 2); };
-  each(0, fetch);
+  const auto fetch = [](volatile char* at) {
+    __builtin_prefetch(const_cast<char*>(at), 0, 2);
+    asm volatile("");  // GCC deletes a call that does nothing but prefetch
+  };
+  each(0, ahead, fetch);
   for (int64_t i = 0; i < size; i += burst) {
-    each(i + burst, fetch);
-    each(i, f);
+    each(i + ahead, burst, fetch);
+    each(i, burst, f);
   }
 }
 
