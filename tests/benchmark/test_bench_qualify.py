@@ -115,7 +115,7 @@ def test_keep_does_not_clear_a_folder_that_qualify_did_not_make(tmp_path, capsys
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("tbe", ["--contenders", "tbegen", "torch"]),
+        ("tbe", ["--contenders", "tbegen", "torch", "bare_loop"]),
         ("quantized", ["--contenders", "tbegen", "adapter"]),
         ("pipeline", []),
     ],
