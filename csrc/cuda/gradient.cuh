@@ -43,27 +43,26 @@ struct Gradient {
                                                                                       source);
   }
 
-  // Occurrences `begin`, `begin + Step`, ... before `end`, in that order. `scales` may be null.
+  // Occurrences `begin`, `begin + Step`, ... before `end`, in that order. The first one's source is
+  // given, so that its row need not wait for a load. `scales` may be null.
   template <int Step, int InFlight>
-  TBEGEN_INLINE Floats<W::kVector> sum(const uint32_t* sources, const float* scales, int begin,
-                                       int end) const {
+  TBEGEN_INLINE Floats<W::kVector> sum(uint32_t first_source, const uint32_t* sources,
+                                       const float* scales, int begin, int end) const {
     Floats<W::kVector> total{};
 #pragma unroll 1
     for (int i = begin; i < end; i += InFlight * Step) {
-      uint32_t from[InFlight] = {};
+      uint32_t from[InFlight] = {first_source};
       Row rows[InFlight] = {};
-#pragma unroll
-      for (int u = 0; u < InFlight; ++u) {
-        if (i + u * Step < end) from[u] = sources[i + u * Step];
-      }
-#pragma unroll
-      for (int u = 0; u < InFlight; ++u) {
+      unrolled<InFlight>([&](auto u) {
+        if (u ? i + u * Step < end : i > begin) from[u] = sources[i + u * Step];
+      });
+      unrolled<InFlight>([&](auto u) {
         if (i + u * Step < end) rows[u] = load(from[u]);
-      }
-#pragma unroll
-      for (int u = 0; u < InFlight; ++u) {
-        add_scaled(total, scales && i + u * Step < end ? scales[i + u * Step] : 1.f, rows[u]);
-      }
+      });
+      unrolled<InFlight>([&](auto u) {
+        const float scale = scales && i + u * Step < end ? scales[i + u * Step] : 1.f;
+        unrolled<W::kVector>([&](auto k) { total.at[k] += scale * rows[u][k]; });
+      });
     }
     return total;
   }
@@ -79,17 +78,11 @@ TBEGEN_INLINE Floats<W::kVector> with_gradient(const UpdateArgs& args, int table
   return f(Gradient<Config, W, false>{columns});
 }
 
-// The first occurrence is asked for first and added last, so that the others overlap with it.
 template <class Config, class W>
 TBEGEN_INLINE Floats<W::kVector> sum_run(const UpdateArgs& args, const Run& run, int column) {
   return with_gradient<Config, W>(args, run.table, column, [&](auto gradient) {
-    const Work& work = args.work;
-    const auto first = gradient.load(run.source);
-    const float scale = work.scales ? work.scales[run.first] : 1.f;
-    auto total = gradient.template sum<1, greater(decltype(gradient)::kInFlight - 1, 1)>(
-        work.sources, work.scales, run.first + 1, run.first + run.length);
-    add_scaled(total, scale, first);
-    return total;
+    return gradient.template sum<1, decltype(gradient)::kInFlight>(
+        run.source, args.work.sources, args.work.scales, run.first, run.first + run.length);
   });
 }
 
@@ -151,7 +144,8 @@ TBEGEN_INLINE bool sum_slice(const UpdateArgs& args, const Slice& slice, int wid
     sum_over_groups<W, Access::kBetweenBlocks>(row, [&](int column) {
       return with_gradient<Config, W>(args, slice.table, column, [&](auto gradient) {
         constexpr int kInFlight = lesser(2 * decltype(gradient)::kInFlight, kSlice / kGroups);
-        return gradient.template sum<kGroups, kInFlight>(staged.sources, staged.scales,
+        return gradient.template sum<kGroups, kInFlight>(staged.sources[W::group_in_warp()],
+                                                         staged.sources, staged.scales,
                                                          W::group_in_warp(), count);
       });
     });

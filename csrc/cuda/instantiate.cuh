@@ -20,7 +20,7 @@ const Kernels& kernels_for() {
     }
     if constexpr (!std::is_void_v<typename Config::Optimizer>) {
       made.begin_step = begin_step<typename Config::Optimizer>;
-      made.update_rows = update_rows<Config, Widths>;
+      made.update_rows = update_rows<Config, decltype(update_widths<Config>(Widths{}))>;
       made.scalar_bytes = sizeof(typename Config::Optimizer::Scalars);
     }
     return made;

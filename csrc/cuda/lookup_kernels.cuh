@@ -2,6 +2,8 @@
 // own number of lanes for a row, so mixed widths fill their warps in one launch.
 #pragma once
 
+#include <algorithm>
+
 #include "common/math.h"
 #include "cuda/rows.cuh"
 #include "cuda/width.cuh"
@@ -11,16 +13,17 @@ namespace tbegen::cuda {
 template <class Config>
 constexpr int kLookupRows = Config::CudaTuning::kLookupRows;
 
-// The tuning's cap, unless some width's rows in flight and sum need more.
+// The least that a width needs: for its rows in flight and its sum, or to decode a row format.
+template <class Config, class W>
+constexpr int registers_to_look_up() {
+  constexpr int kRowWords = ceil_div(int(sizeof(typename Rows<Config, W>::Row)), 4);
+  if ((kRowWords + 2) * kLookupRows<Config> + W::kVector > 32) return 128;
+  return std::is_void_v<typename W::Format> ? 0 : 80;
+}
+
 template <class Config, class... W>
 constexpr int lookup_registers(WidthList<W...>) {
-  int registers = Config::CudaTuning::kLookupRegisters;
-  for (const int words :
-       {int(ceil_div<size_t>(sizeof(typename Rows<Config, W>::Row), 4)) * kLookupRows<Config> +
-        W::kVector...}) {
-    if (words + 2 * kLookupRows<Config> + 32 > 64) registers = greater(registers, 128);
-  }
-  return registers;
+  return std::max({Config::CudaTuning::kLookupRegisters, registers_to_look_up<Config, W>()...});
 }
 
 template <class Config, class Widths>
@@ -43,9 +46,13 @@ template <class Config, class W>
 class Pooler {
  public:
   TBEGEN_INLINE Pooler(const BatchArgs& args, const Bags& bags, int tile, Stage<Config>& staged)
-      : args_(args), table_(bags.table), column_(W::column(tile)), staged_(staged) {
+      : args_(args),
+        table_(bags.table),
+        column_(W::column(tile)),
+        group_(W::group_in_warp()),
+        staged_(staged) {
     const int for_group = ceil_div(bags.count, W::kGroupsPerWarp);
-    bag_ = lesser(bags.count, W::group_in_warp() * for_group);
+    bag_ = lesser(bags.count, group_ * for_group);
     last_bag_ = lesser(bags.count, bag_ + for_group);
     out_ = bags.value_offset + bag_ * bags.value_stride + column_;
     out_stride_ = bags.value_stride;
@@ -69,14 +76,12 @@ class Pooler {
   using Reader = Rows<Config, W>;
   static constexpr int kRows = kLookupRows<Config>;
 
-  static TBEGEN_INLINE int slot(int entry) {
-    return entry * W::kGroupsPerWarp + W::group_in_warp();
-  }
+  TBEGEN_INLINE int slot(int entry) const { return entry * W::kGroupsPerWarp + group_; }
 
   TBEGEN_INLINE void stage(int begin, int end, unsigned long long* skipped) {
     constexpr int kForLane = Stage<Config>::kForLane;
     const DeviceTable table = args_.tables[table_];
-    const int first = begin + W::lane();
+    const int lane = W::lane(), first = begin + lane;
     float scales[kForLane];
 #pragma unroll
     for (int u = 0; u < kForLane; ++u) {
@@ -91,8 +96,8 @@ class Pooler {
       const bool counts = Reader::counts(table, ids[u]);
       uintptr_t row = Stage<Config>::kLeftOut;
       if (counts) row = uintptr_t(Reader::address_of(table, ids[u]));
-      staged_.rows[slot(u * W::kLanes + W::lane())] = counts && !row ? Stage<Config>::kPruned : row;
-      staged_.scales[slot(u * W::kLanes + W::lane())] = counts ? scales[u] : 0.f;
+      staged_.rows[slot(u * W::kLanes + lane)] = counts && !row ? Stage<Config>::kPruned : row;
+      staged_.scales[slot(u * W::kLanes + lane)] = counts ? scales[u] : 0.f;
       suspect |= !counts && first + u * W::kLanes < end;
     }
     if (suspect && column_ < W::kLanes * W::kVector) {
@@ -141,7 +146,7 @@ class Pooler {
   }
 
   const BatchArgs& args_;
-  const int table_, column_;
+  const int table_, column_, group_;
   Stage<Config>& staged_;
   int bag_, last_bag_, bag_end_, counted_ = 0;
   int64_t out_, out_stride_;

@@ -1,6 +1,8 @@
 // The CUDA update: sums each planned run's gradient, and runs the optimizer on its row.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/row.cuh"
 
 namespace tbegen::cuda {
@@ -35,14 +37,30 @@ __global__ void begin_step(const __grid_constant__ BeginStepArgs args) {
       Optimizer::hoist(values, double(clock.step));
 }
 
-// The tuning's cap, unless some width's share of a row needs more.
+// How many registers a lane's share of a row may take, if the kernel is to fit in 64.
+constexpr int kLightRow = 16;
+
+// 16-bit weights with float32 state are heavy at 16 bytes of weight a lane, so the update spreads
+// them over twice the lookup's lanes where a warp has them.
+template <class Config, class W>
+using UpdateWidth =
+    std::conditional_t<(Row<Config, W>::kWords > kLightRow && W::kVector == 8 && W::kLanes < kWarp),
+                       Width<W::kDim, 4, 2 * W::kLanes, true>, W>;
+
+template <class Config, class... W>
+WidthList<UpdateWidth<Config, W>...> update_widths(WidthList<W...>);
+
+// The least that a width needs: for its share of a row, or for its passes over a wide one.
+template <class Config, class W>
+constexpr int registers_to_update() {
+  constexpr int kWords = Row<Config, W>::kWords;
+  if (kWords > kLightRow) return kWords > 2 * kLightRow ? 255 : 128;
+  return W::kInRegisters ? 0 : 80;
+}
+
 template <class Config, class... W>
 constexpr int update_registers(WidthList<W...>) {
-  int registers = Config::CudaTuning::kUpdateRegisters;
-  for (const int words : {Row<Config, W>::kWords...}) {
-    registers = greater(registers, words > 32 ? 255 : words > 16 ? 128 : 0);
-  }
-  return registers;
+  return std::max({Config::CudaTuning::kUpdateRegisters, registers_to_update<Config, W>()...});
 }
 
 template <class Config, class Widths>

@@ -17,7 +17,19 @@ struct Range {
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 constexpr int greater(int a, int b) { return a < b ? b : a; }
 
-TBEGEN_INLINE int lane_in_warp() { return threadIdx.x % kWarp; }
+// Read afresh at each use. Otherwise the compiler works out every width's columns and masks ahead
+// of a kernel's outer loop, and keeps them all in registers.
+TBEGEN_INLINE int lane_in_warp() {
+#ifdef __CUDACC__
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(0 <= lane && lane < kWarp);
+  return lane;
+#else
+  return threadIdx.x % kWarp;
+#endif
+}
+
 TBEGEN_INLINE int warp_in_block() { return threadIdx.x / kWarp; }
 TBEGEN_INLINE int64_t thread_in_grid() { return int64_t(blockIdx.x) * kBlock + threadIdx.x; }
 TBEGEN_INLINE int64_t warp_in_grid() {

@@ -15,8 +15,8 @@ struct Width {
   static constexpr int kGroupsPerWarp = kWarp / Lanes;
   static constexpr bool kInRegisters = InRegisters;
 
-  static TBEGEN_INLINE int lane() { return threadIdx.x % Lanes; }
-  static TBEGEN_INLINE int group_in_warp() { return threadIdx.x % kWarp / Lanes; }
+  static TBEGEN_INLINE int lane() { return lane_in_warp() % Lanes; }
+  static TBEGEN_INLINE int group_in_warp() { return lane_in_warp() / Lanes; }
   // This lane's first column in a tile. In the last tile it may lie past the row.
   static TBEGEN_INLINE int column(int tile) { return (tile * Lanes + lane()) * Vector; }
   static TBEGEN_INLINE bool holds(int column) {
