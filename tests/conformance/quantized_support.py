@@ -9,6 +9,7 @@ from tbegen.compiler import plan
 from tbegen.toolchain import build
 
 FORMATS = ("int8", "int4", "int2", "fp8", "fp16")
+FIXED = {"fp8": "fp8_e4b7"}  # "fp8" would follow the values, out of the shared libraries
 
 # Between them the widths take each size of access on a GPU, and end in each part of a vector.
 PAIRS = {
@@ -46,6 +47,7 @@ def keywords(backend, pooling="sum"):
 
 def quantized(backend, pooling="sum", pairs=None, rows=30, padding_idx=None, **more):
     formats, dims = zip(*(pairs or PAIRS[pooling]), strict=True)
+    formats = [FIXED.get(name, name) for name in formats]
     tables = [tbegen.Table(rows, dim, padding_idx=padding_idx) for dim in dims]
     weights = [torch.randn(rows, dim) for dim in dims]
     return tbegen.QuantizedEmbedding.from_float(

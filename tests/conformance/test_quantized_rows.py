@@ -36,7 +36,7 @@ def test_an_integer_row_is_within_half_a_step(name, bits, dim):
 @pytest.mark.parametrize(
     ("name", "dtype", "limit"),
     [
-        ("fp8", torch.float8_e4m3fn, 240),
+        ("fp8_e4b7", torch.float8_e4m3fn, 240),
         ("fp8_e5b15", torch.float8_e5m2, 57344),
         ("fp16", torch.float16, None),
         ("bf16", torch.bfloat16, None),
@@ -46,10 +46,78 @@ def test_an_integer_row_is_within_half_a_step(name, bits, dim):
 def test_float_rows_round_as_torch_does(name, dtype, limit):
     every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
     weight = every_half.nan_to_num(0, 1e-9, -1e-9).view(-1, 64)  # so with every tie of fp8
+    weight = weight.clamp(-1.25 * limit, 1.25 * limit) if limit else weight  # more is refused
     wanted = (weight.clamp(-limit, limit) if limit else weight).to(dtype)
     module = quantize(weight, name)
     assert module.rows()[0].equal(wanted.view(torch.uint8))
     assert module.weights()[0].equal(wanted.float())
+
+
+def row_errors(weight, name, **keywords):
+    served = quantize(weight, name, **keywords).weights()[0]
+    return (served - weight).abs().amax(1) / weight.abs().amax(1)
+
+
+@pytest.mark.parametrize("scale", [1e-27, 1e-8, 7e-4, 0.02, 1, 300, 3e4])
+def test_fp8_keeps_its_precision_at_any_scale(scale):
+    assert row_errors((torch.rand(500, 8) * 2 - 1) * scale, "fp8").max() <= 2**-4
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "name", "error"),
+    [
+        (0.1, 100, "fp8", 2**-4),
+        (7e-4, 1, "fp8_e4b14", 2**-4),
+        (1e-4, 1000, "fp8_e5b20", 2**-3),
+        (1e4, 1e12, "fp8_e6b22", 2**-2),
+    ],
+)
+def test_fp8_spans_a_table_s_small_rows_and_its_large_ones(small, large, name, error, monkeypatch):
+    monkeypatch.setattr(row_codec, "CHUNK_ELEMENTS", 400)
+    weight = (torch.rand(500, 8) + 1) / 2 * small
+    weight[77, 3] = -large
+    assert quantize(weight, "fp8").formats == (name,)
+    assert row_errors(weight, "fp8").max() <= error
+
+
+def test_each_table_has_its_own_fp8_which_ignores_pruned_rows(tmp_path):
+    weights = [torch.full((2, 4), 2.0**-20), torch.zeros(2, 4), torch.ones(2, 4)]
+    weights[0][1] = 1e9
+    module = QuantizedEmbedding.from_float(
+        [Table(2, 4)] * 3, "fp8", weights, index_remapping=[torch.tensor([0, -1]), None, None]
+    )
+    module.save(tmp_path / "file")
+    loaded = QuantizedEmbedding.load(tmp_path / "file", backend="reference")
+    assert loaded.formats == ("fp8_e4b34", "fp8", "fp8")
+    output = loaded(torch.zeros(3, dtype=torch.int64), torch.arange(4))
+    assert output.tolist() == [[2.0**-20] * 4 + [0] * 4 + [1] * 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "problem"),
+    [
+        ("fp8_e4b7", 7e-4, "too small for fp8_e4b7"),
+        ("fp8_e4b7", 1e3, "which fp8_e4b7 cannot hold"),
+        ("fp8_e4b15", 10, "which fp8_e4b15 cannot hold"),
+        ("fp8", 1e-36, "too small for fp8_e"),
+        ("fp8", 1e30, "which fp8_e6b0 cannot hold"),
+        ("int8", 1e-6, "too small for int8"),
+        ("int4", 1e-8, "too small for int4"),
+        ("int2", 1e-8, "too small for int2"),
+        ("fp16", 1e-8, "too small for fp16"),
+    ],
+)
+def test_a_format_that_would_destroy_a_table_is_refused(name, scale, problem):
+    with pytest.raises(ValueError, match=f"table 'user'.*{problem}.*use bf16"):
+        quantize((torch.rand(50, 8) * 2 - 1) * scale, name)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rows_that_have_decayed_to_nothing_change_no_other(name):
+    weight = torch.randn(100, 8)
+    alone = quantize(weight[:10], name).weights()[0]
+    weight[10:] *= 1e-20
+    torch.testing.assert_close(quantize(weight, name).weights()[0][:10], alone, rtol=0, atol=2**-10)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -87,7 +87,8 @@ class QuantizedEmbedding(torch.nn.Module):
     ) -> _Self:
         """Quantise `[rows, dim]` floats. With a remapping, only the rows that it keeps."""
         named = arguments.named_tables(tables)
-        row_formats = checks.row_formats(formats, named)
+        asked = checks.format_names(formats, named)
+        row_formats = list(map(row_format, asked))
         remappings = checks.remappings(index_remapping, named)
         rows = []
         for i, weight in enumerate(checks.one_each("weights", weights, named)):
@@ -96,8 +97,11 @@ class QuantizedEmbedding(torch.nn.Module):
             if remapping is not None:
                 kept = checks.kept_rows(remapping.to(weight.device), named[i])
                 remappings[i] = remapping.to(torch.int32, copy=True)
-            rows.append(row_codec.quantize(weight, row_formats[i], str(named[i].name), kept))
-        names = [row_format.name for row_format in row_formats]
+            name = str(named[i].name)
+            if asked[i] == "fp8":
+                row_formats[i] = row_codec.fitting_float8(weight, name, kept)
+            rows.append(row_codec.quantize(weight, row_formats[i], name, kept))
+        names = [each.name for each in row_formats]
         return cls(named, names, rows, index_remapping=remappings, **keywords)
 
     @classmethod

@@ -27,10 +27,14 @@ def one_each(name: str, values: object, tables: Sequence[Table]) -> list[Any]:
     return given
 
 
-def row_formats(formats: Formats, tables: Sequence[Table]) -> list[RowFormat]:
+def format_names(formats: Formats, tables: Sequence[Table]) -> list[str]:
     if isinstance(formats, str) or not isinstance(formats, Iterable):
-        return [row_format(formats)] * len(tables)
-    return list(map(row_format, one_each("formats", formats, tables)))
+        return [formats] * len(tables)
+    return one_each("formats", formats, tables)
+
+
+def row_formats(formats: Formats, tables: Sequence[Table]) -> list[RowFormat]:
+    return list(map(row_format, format_names(formats, tables)))
 
 
 def remappings(given: Remappings, tables: Sequence[Table]) -> list[Tensor | None]:

@@ -6,28 +6,44 @@ import torch
 from torch import Tensor
 
 from tbegen.errors import SpecError
-from tbegen.nn import memory
+from tbegen.nn import float8_range, memory
 from tbegen.spec.row_format import RowFormat
 from tbegen.spec.validation import dtype_name
 
 CHUNK_ELEMENTS = 1 << 20
 
 _BEYOND = "has a value or a range that {} cannot hold; rescale it, or use fp32"
+_ANOTHER = "rescale it, or use bf16, or 'fp8', which takes its range from the table"
+_MOST_LOST = 0.1
 
 
 def quantize(weight: Tensor, row_format: RowFormat, table: str, kept: Tensor | None) -> Tensor:
     """uint8 `[rows, bytes]` for the rows of `weight` that `kept` lists, or for all of them."""
     rows, dim = len(weight if kept is None else kept), weight.shape[1]
     data = memory.allocate((rows, row_format.row_bytes(dim)), torch.uint8, weight.device)
-    for chunk in _chunks(rows, dim):
-        ids = range(rows)[chunk] if kept is None else kept[chunk]
-        values = weight[chunk if kept is None else kept[chunk]].detach().float().contiguous()
-        _require_finite(values, table, ids, "holds NaN or infinity; repair or prune it")
+    lost = total = 0.0
+    for chunk, ids, values in _finite_chunks(weight, table, kept):
         data[chunk] = _ENCODERS[row_format.kind](values, row_format)
-        if row_format.kind != "float8":  # which saturates
+        if row_format.kind != "float8":
             stored = _floats_in(data[chunk], row_format)
             _require_finite(stored, table, ids, _BEYOND.format(dtype_name(stored.dtype)))
+        sizes = values.abs().amax(1).double()
+        errors = dequantize(data[chunk], row_format, dim).sub_(values).abs_().amax(1)
+        is_lost = errors > _tolerance(row_format) * sizes
+        if row_format.kind == "float8":
+            _refuse_saturated(sizes * is_lost, row_format, table, ids)
+        lost, total = lost + float(sizes[is_lost].sum()), total + float(sizes.sum())
+    # By size, so that rows which have decayed to almost nothing beside the others may become zeros.
+    if lost > _MOST_LOST * total:
+        raise ValueError(
+            f"table {table!r} has values too small for {_full_name(row_format)}, which would lose "
+            f"{lost / total:.0%} of it; {_ANOTHER}"
+        )
     return data
+
+
+def fitting_float8(weight: Tensor, table: str, kept: Tensor | None) -> RowFormat:
+    return float8_range.choose(values for _, _, values in _finite_chunks(weight, table, kept))
 
 
 def dequantize(data: Tensor, row_format: RowFormat, dim: int) -> Tensor:
@@ -78,6 +94,40 @@ def prepack_int8(values: Tensor) -> Tensor:
 def _chunks(rows: int, dim: int) -> Iterator[slice]:
     step = max(1, CHUNK_ELEMENTS // dim)
     return (slice(first, first + step) for first in range(0, rows, step))
+
+
+def _finite_chunks(
+    weight: Tensor, table: str, kept: Tensor | None
+) -> Iterator[tuple[slice, range | Tensor, Tensor]]:
+    """Each one's place among the stored rows, its ids, and its float32 values."""
+    rows = len(weight if kept is None else kept)
+    for chunk in _chunks(rows, weight.shape[1]):
+        ids = range(rows)[chunk] if kept is None else kept[chunk]
+        values = weight[chunk if kept is None else kept[chunk]].detach().float().contiguous()
+        _require_finite(values, table, ids, "holds NaN or infinity; repair or prune it")
+        yield chunk, ids, values
+
+
+def _tolerance(row_format: RowFormat) -> float:
+    """A row is lost if its error, over its largest number, is more than both a step and 1/4."""
+    if row_format.kind == "float8":
+        return max(0.25, 2.0 ** (row_format.exponent_bits - 7))
+    return max(0.25, 2 / ((1 << row_format.bits) - 1))
+
+
+def _refuse_saturated(
+    lost_sizes: Tensor, row_format: RowFormat, table: str, ids: range | Tensor
+) -> None:
+    size, row = lost_sizes.max(0)
+    if size > float8_range.largest_of(row_format):
+        raise ValueError(
+            f"row {int(ids[int(row)])} of table {table!r} reaches {float(size):.3g}, which "
+            f"{_full_name(row_format)} cannot hold; {_ANOTHER}"
+        )
+
+
+def _full_name(row_format: RowFormat) -> str:
+    return "fp8_e4b7" if row_format.name == "fp8" else row_format.name
 
 
 def _require_finite(values: Tensor, table: str, ids: range | Tensor, problem: str) -> None:

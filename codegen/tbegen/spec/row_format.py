@@ -8,6 +8,7 @@ import torch
 
 from tbegen.errors import SpecError
 
+MAX_EXPONENT_BIAS = 99
 _FLOAT8 = re.compile(r"fp8_e([1-6])b(0|[1-9]\d?)")
 
 
