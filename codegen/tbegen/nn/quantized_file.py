@@ -55,6 +55,8 @@ def write(path: str | os.PathLike[str], signature: Signature, storage: Storage) 
         mode = partial.stat().st_mode  # safetensors would let only the owner read it
         safetensors.torch.save_file(tensors, partial, {_KEY: json.dumps(described)})
         partial.chmod(mode)
+        with partial.open("rb") as file:  # or a power cut could leave neither file
+            os.fsync(file.fileno())
         partial.replace(target)
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"cannot write {target}: {error}; check its folder") from None
