@@ -27,6 +27,22 @@ def test_an_id_is_admitted_at_its_nth_sighting(backend, kind, tmp_path):
     assert torch.equal(kv.read(0, torch.tensor([1])), at_once.read(0, torch.tensor([1])))
 
 
+@stores
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("policy", [{"max_rows": 60}, {"admit_after": 2, "max_age": 2}], ids=str)
+def test_an_evaluation_changes_nothing(policy, mode, kind, tmp_path):
+    kv, twin = (
+        module(store_of(kind, tmp_path), policy, evict_every=2),
+        module(None, policy, evict_every=2),
+    )
+    for step in range(6):
+        for each in (kv, twin):
+            train(each, [step])
+        with mode():
+            kv(IDS, torch.tensor([0, 300, 600, 600]))
+        assert contents(kv) == contents(twin)
+
+
 def test_ids_that_come_once_take_bounded_memory():
     kv = module(policy={"admit_after": 2, "candidates": 1024})
     sizes = []

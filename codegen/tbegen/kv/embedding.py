@@ -112,13 +112,14 @@ class KeyValueEmbedding(torch.nn.Module):
         *,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> torch.Tensor:
-        """As for `TableBatchedEmbedding`. In eval mode no row is added."""
+        """As for `TableBatchedEmbedding`. Only a lookup that can train adds or counts ids."""
         engine, sizes = self._engine, batch_size_per_feature_per_rank
         batch = arguments.make_batch(
             indices, offsets, per_sample_weights, sizes, len(engine.features), self._device
         )
         with engine.lock:
-            engine.is_training, engine.keeps_graph = self.training, torch.is_grad_enabled()
+            engine.is_training = self.training
+            engine.keeps_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
             look_up = self._fused if engine.keeps_graph else self._fused.engine.get().lookup
             return look_up(batch)
 

@@ -106,7 +106,8 @@ class KeyValueEngine:
             if len(self._held) >= _MOST_HELD:
                 self._release()
             # A lookup inside a backward is a checkpoint's recomputation, and no new sighting.
-            is_sighting = self.is_training and torch._C._current_graph_task_id() == -1
+            can_train = self.is_training and self.keeps_graph
+            is_sighting = can_train and torch._C._current_graph_task_id() == -1
             must_hold = self.keeps_graph or bool(self._held)
             try:
                 placed = self._acquire(batch, native.TRAIN if is_sighting else native.READ)
