@@ -123,6 +123,56 @@ def test_only_a_checkpoint_s_manifest_is_replaced(tmp_path):
     assert contents(loaded) == contents(kv)
 
 
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: KeyValueEmbedding([KeyValueTable(DIM, "shop")], OPTIMIZER),
+        lambda: module(dtype=torch.bfloat16),
+        lambda: module(optimizer=tbegen.optim.Adam()),
+    ],
+)
+def test_a_save_keeps_a_checkpoint_of_other_tables(other, incremental, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(SpecError, match=r"another schema.*another folder"):
+        other().save(tmp_path, incremental=incremental)
+    assert files_in(tmp_path) == files_in(FIXTURE)
+    module().save(tmp_path / "ours")
+    before = files_in(tmp_path / "ours")
+    with pytest.raises(SpecError, match="another schema"):
+        other().save(tmp_path / "ours", incremental=incremental)
+    assert files_in(tmp_path / "ours") == before
+
+
+def test_a_save_keeps_a_checkpoint_of_a_later_version(tmp_path):
+    kv, manifest = module(), tmp_path / "manifest.json"
+    kv.save(tmp_path)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    before = files_in(tmp_path)
+    with pytest.raises(StoreError, match=r"version 2.*another folder"):
+        kv.save(tmp_path)
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("place", [0, 1, "manifest"])
+@pytest.mark.parametrize("damage", [truncate, flip_a_bit, Path.unlink])
+def test_an_incremental_save_onto_damage_is_a_full_one(place, damage, tmp_path):
+    kv, loaded, manifest = module(), module(), tmp_path / "manifest.json"
+    for step in range(2):
+        train(kv, [step])
+        kv.save(tmp_path, incremental=True)
+    parts = json.loads(manifest.read_text())["body"]["parts"]
+    damage(manifest if place == "manifest" else tmp_path / parts[place]["name"])
+    train(kv, [2])
+    assert not kv.save(tmp_path, incremental=True).incremental
+    loaded.load(tmp_path)
+    assert contents(loaded) == contents(kv)
+
+
 def test_a_later_version_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text('{"version": 2}')
     with pytest.raises(StoreError, match=r"version 2.*upgrade"):

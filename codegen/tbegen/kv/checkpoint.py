@@ -26,17 +26,15 @@ def save(engine: KeyValueEngine, folder: Path, incremental: bool) -> part.Saved:
     with files.explained(f"save to {folder}", remedy):
         folder.mkdir(parents=True, exist_ok=True)
         with files.locked(folder):
-            earlier = _listed_parts(folder)
+            earlier = _replaceable_parts(folder, engine.store.schema)
             if earlier:
                 _remove_parts_except(folder, earlier)  # those of saves that were killed
-            else:
-                _refuse_foreign_manifest(folder)
             incremental = (
                 incremental
                 and bool(earlier)
                 and earlier[-1]["name"] == engine.last_saved
-                and all(part.has_size(folder, entry) for entry in earlier)
                 and all(store.deletions(table) is not None for table in tables)
+                and all(part.is_intact(store, folder, entry) for entry in earlier)
             )
             path = folder / part.new_name()
             try:
@@ -95,14 +93,25 @@ def _listed_parts(folder: Path) -> list[dict[str, Any]]:
     return []
 
 
-def _refuse_foreign_manifest(folder: Path) -> None:
-    """A damaged manifest, which a save may replace, has parts beside it."""
-    names = [path.name for path in folder.iterdir()]
-    if _MANIFEST in names and not any(map(part.NAME.fullmatch, names)):
-        raise StoreError(
-            f"{folder / _MANIFEST} is not a checkpoint's, and a save would replace it; move it, "
-            "or use another folder"
-        )
+def _replaceable_parts(folder: Path, schema: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of the folder's checkpoint. Raises if a save would destroy what it does not renew."""
+    try:
+        body = _read_manifest(folder)
+    except FileNotFoundError:
+        return []
+    except StoreError as error:
+        # A checkpoint's manifest that is merely damaged has parts beside it.
+        has_parts = any(part.NAME.fullmatch(path.name) for path in folder.iterdir())
+        if isinstance(error, files.VersionError) and has_parts:
+            raise StoreError(f"{error}, or save to another folder; nothing was written") from None
+        if not has_parts:
+            raise StoreError(
+                f"{folder / _MANIFEST} is not a checkpoint's that this tbegen reads, and a save "
+                "would replace it; move it, or use another folder"
+            ) from None
+        return []
+    require_schema(schema, body["schema"], f"the checkpoint in {folder}, which a save replaces,")
+    return list(body["parts"])
 
 
 def _remove_parts_except(folder: Path, parts: Sequence[Mapping[str, Any]]) -> None:

@@ -17,6 +17,10 @@ class StoreError(TbegenError, RuntimeError):
     """A store or a checkpoint could not be read or written."""
 
 
+class VersionError(StoreError):
+    """A file has a format that this release does not know."""
+
+
 @contextlib.contextmanager
 def explained(action: str, remedy: str) -> Iterator[None]:
     try:
@@ -71,7 +75,7 @@ def read_record(path: Path, version: int, form: Mapping[str, object]) -> dict[st
     try:
         record = json.loads(path.read_bytes())
         if record["version"] != version:
-            raise StoreError(
+            raise VersionError(
                 f"{path} has format version {record['version']!r}, and this tbegen reads version "
                 f"{version}; upgrade tbegen"
             )

@@ -55,9 +55,12 @@ def write(store: NativeStore, path: Path, incremental: bool) -> tuple[dict[str, 
     return entry, Saved(incremental, counts[_ROWS], counts[_DELETIONS], size)
 
 
-def has_size(folder: Path, entry: Mapping[str, Any]) -> bool:
-    path = folder / entry["name"]
-    return bool(path.is_file() and path.stat().st_size == entry["bytes"])
+def is_intact(store: NativeStore, folder: Path, entry: Mapping[str, Any]) -> bool:
+    try:
+        verify(store, folder, entry)
+    except (StoreError, OSError):
+        return False
+    return True
 
 
 def verify(store: NativeStore, folder: Path, entry: Mapping[str, Any]) -> None:
@@ -65,7 +68,7 @@ def verify(store: NativeStore, folder: Path, entry: Mapping[str, Any]) -> None:
     path, checksum = folder / entry["name"], hashlib.sha256()
     if not path.is_file():
         problem = "is missing"
-    elif not has_size(folder, entry):
+    elif path.stat().st_size != entry["bytes"]:
         problem = f"is truncated or corrupt: it has {path.stat().st_size} bytes of {entry['bytes']}"
     else:
         with path.open("rb") as file:
