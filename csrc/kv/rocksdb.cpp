@@ -46,6 +46,9 @@ struct NoLog : rocksdb::Logger {
 // Half of `memory_bytes` is for writes, and half for blocks, indexes and filters.
 rocksdb::Options options_for(size_t memory_bytes, bool direct_io) {
   rocksdb::BlockBasedTableOptions table;
+  // The newest that RocksDB 7.8 reads. The defaults change with the release.
+  table.format_version = 5;
+  table.checksum = rocksdb::kXXH3;
   table.block_cache = rocksdb::NewLRUCache(memory_bytes / 2, 2, false, 0.8);
   table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
   table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
@@ -64,6 +67,13 @@ rocksdb::Options options_for(size_t memory_bytes, bool direct_io) {
   options.stats_dump_period_sec = 0;
   options.avoid_flush_during_shutdown = true;
   return options;
+}
+
+// RocksDB reports a format that it does not know as corruption, and only its words differ.
+bool is_too_new(const rocksdb::Status& status) {
+  const std::string text = status.ToString();
+  return text.find("unsupported format_version") != text.npos ||
+         text.find("Unknown Footer version") != text.npos;
 }
 
 class RocksBacking : public Backing {
@@ -190,6 +200,12 @@ class RocksBacking : public Backing {
   void require(const rocksdb::Status& status, const char* action,
                const char* remedy = "check its disk, its files and their permissions") const {
     if (status.ok()) return;
+    if (is_too_new(status)) {
+      throw std::runtime_error("the store in " + path_ + " was written by a RocksDB newer than " +
+                               rocksdb::GetRocksVersionAsString() +
+                               ", which cannot read its format; open it with that RocksDB, and to "
+                               "move it, save() there and load() into a new folder here");
+    }
     if (status.IsCorruption()) remedy = "it is damaged, so load a checkpoint into a new folder";
     throw std::runtime_error(std::string("cannot ") + action + " the store in " + path_ + ": " +
                              status.ToString().substr(0, 1000) + "; " + remedy);

@@ -80,6 +80,24 @@ def test_a_truncated_file_is_noticed_and_no_other_is_lost(pattern, tmp_path):
     assert contents(module(rocksdb(tmp_path))) == before
 
 
+def test_tables_have_the_format_that_rocksdb_7_reads(tmp_path):
+    closed_store(tmp_path)
+    # A table ends with its format's version and then a magic number of eight bytes.
+    assert {path.read_bytes()[-12:-8] for path in tmp_path.glob("*.sst")} == {b"\5\0\0\0"}
+
+
+def test_a_newer_rocksdb_s_store_is_not_called_damaged(tmp_path):
+    before = closed_store(tmp_path)
+    path = next(tmp_path.glob("*.sst"))
+    data = path.read_bytes()
+    path.write_bytes(data[:-12] + bytes([99, 0, 0, 0]) + data[-8:])
+    with pytest.raises(StoreError, match=r"a RocksDB newer than \d.*open it with that") as error:
+        module(rocksdb(tmp_path))
+    assert "damaged" not in str(error.value).replace(str(tmp_path), "")
+    path.write_bytes(data)
+    assert contents(module(rocksdb(tmp_path))) == before
+
+
 def test_a_corrupt_row_is_never_returned(tmp_path):
     closed_store(tmp_path)
     path = next(tmp_path.glob("*.sst"))
