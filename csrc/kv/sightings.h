@@ -1,5 +1,5 @@
 // Counts ids that have no row yet, in bounded memory. A full set forgets its least recent id, so a
-// count may be too low and is never too high.
+// count may be too low and is never too high. A set takes memory only once an id has fallen in it.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ class Sightings {
   };
 
   explicit Sightings(int64_t capacity) : sets_(ceil_div(capacity, kWays)) {
-    memory_.grow(sets_ * kWays * sizeof(Entry));
+    places_.grow(sets_ * sizeof(uint32_t));
   }
 
   // Returns the new count.
@@ -40,20 +40,42 @@ class Sightings {
   // Adding these in turn to an empty counter of the same capacity makes a copy of this one.
   std::vector<Entry> entries() const {
     std::vector<Entry> result;
-    for (int64_t i = sets_ * kWays; i-- > 0;) {
-      if (data()[i].count) result.push_back(data()[i]);
+    for (int64_t number = sets_; number-- > 0;) {
+      if (!place(number)) continue;
+      const Entry* const set = set_at(place(number));
+      for (int64_t way = kWays; way-- > 0;) {
+        if (set[way].count) result.push_back(set[way]);
+      }
     }
     return result;
   }
 
-  void clear() { memory_.discard_from(0); }
-  int64_t bytes() const { return memory_.size(); }
+  void clear() {
+    places_.discard_from(0);
+    used_sets_ = Mapping();
+    used_ = 0;
+  }
+  int64_t bytes() const { return places_.size() + used_sets_.size(); }
 
  private:
   static constexpr int64_t kWays = 8;
+  static constexpr size_t kSetBytes = kWays * sizeof(Entry);
 
-  Entry* data() const { return reinterpret_cast<Entry*>(memory_.data()); }
-  Entry* set_of(int64_t id) const { return data() + rounding::mix(uint64_t(id)) % sets_ * kWays; }
+  uint32_t& place(int64_t set) const { return reinterpret_cast<uint32_t*>(places_.data())[set]; }
+  Entry* set_at(uint32_t place) const {
+    return reinterpret_cast<Entry*>(used_sets_.data() + (place - 1) * kSetBytes);
+  }
+
+  Entry* set_of(int64_t id) {
+    uint32_t& found = place(rounding::mix(uint64_t(id)) % sets_);
+    if (!found) {
+      if (used_ * kSetBytes == used_sets_.size()) {
+        used_sets_.grow(std::clamp<int64_t>(2 * used_, 1, sets_) * kSetBytes);
+      }
+      found = uint32_t(++used_);
+    }
+    return set_at(found);
+  }
 
   // The entry of `id`, or else the one that it replaces.
   static Entry* find(Entry* set, int64_t id) {
@@ -61,7 +83,9 @@ class Sightings {
   }
 
   int64_t sets_;
-  Mapping memory_;
+  int64_t used_ = 0;
+  Mapping places_;  // of each set in `used_sets_`, counted from 1; or 0
+  Mapping used_sets_;
 };
 
 }  // namespace tbegen::kv
