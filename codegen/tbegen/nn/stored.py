@@ -11,7 +11,7 @@ import torch
 from tbegen import compiler
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import arguments, checkpoint, memory, traced
+from tbegen.nn import arguments, checkpoint, memory, pending, traced
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import FusedLookup
 from tbegen.nn.param_groups import FusedOptimizer
@@ -83,6 +83,7 @@ class StoredTables(torch.nn.Module):
         if self.tables is not None:
             storage = attrs.evolve(storage, weights=[h.weight for h in holders(self.tables)])
         self._engine = LazyEngine(plan, storage, self._backend)
+        pending.watch(self._engine)
         self._features = len(storage.feature_table_map)
         self._device = storage.step.device
         self._is_meta = storage.step.is_meta

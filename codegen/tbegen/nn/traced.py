@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.nn import lookup_layout
+from tbegen.nn import lookup_layout, pending
 from tbegen.nn.fused import FusedLookup, refuse_changed_tables
 from tbegen.spec import Signature
 from tbegen.spec.engine import Batch, Storage
@@ -49,6 +49,7 @@ def lookup(
     layout: str,
 ) -> Tensor:
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
+    pending.wait_for_updates(weights)
     dims = tuple(weight.shape[1] for weight in weights)
     fields = lookup_layout.decode(layout)
     library = lookup_layout.library(layout, weights[0].device, dims, weights[0].dtype)
