@@ -60,7 +60,7 @@ Queue& queue() {
     q.changed.wait(lock, [&] { return !q.waiting.empty(); });
     Job& job = *q.waiting.front();
     lock.unlock();
-    job.run();
+    job.float_mode.run([&] { job.run(); });
     lock.lock();
     q.finished.push_back(std::move(q.waiting.front()));
     q.waiting.pop_front();

@@ -4,11 +4,14 @@
 #include <cstdint>
 #include <memory>
 
+#include "cpu/float_mode.h"
+
 namespace tbegen::cpu::worker {
 
 struct Job {
   virtual ~Job() = default;
   virtual void run() noexcept = 0;
+  const FloatMode float_mode;
 };
 
 // A job holds a copy of its batch, so this bounds memory.

@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/headeronly/util/shim_utils.h>
 
+#include "cpu/float_mode.h"
 #include "cpu/threads.h"
 
 namespace tbegen::cpu {
@@ -20,8 +21,10 @@ int available_threads() {
 }
 
 void run_on_threads(int threads, void (*body)(void*, int), void* context) {
-  auto run = [=](int64_t begin, int64_t end) {
-    for (int64_t thread = begin; thread < end; ++thread) body(context, int(thread));
+  auto run = [=, mode = FloatMode()](int64_t begin, int64_t end) {
+    mode.run([&] {
+      for (int64_t thread = begin; thread < end; ++thread) body(context, int(thread));
+    });
   };
   const auto call = [](int64_t begin, int64_t end, void* f) {
     (*static_cast<decltype(run)*>(f))(begin, end);

@@ -51,6 +51,38 @@ def test_calls_that_wait_for_the_update(backend, call):
     assert_same(view, twin.weights()[1])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_waits_for_the_update(backend, strict):
+    module, twin = ASYNC.module(backend), ADAM.module(backend)
+    small, large = (random_inputs(backend, ADAM.tables, size=size) for size in (4, 20_000))
+    arguments = small.indices, small.offsets
+    program = torch.export.export(module, arguments, strict=strict).module()
+    program(*arguments)
+    for each in (twin, module):
+        for output in [large.into(each) for _ in range(4)]:
+            output.sum().backward()
+    assert_same(program(*arguments), twin(*arguments))
+
+
+def train_with_denormals_flushed(backend):
+    torch.set_num_threads(2)
+    rows = 20_000
+    inputs, grad = from_bags(backend, [[row] for row in range(rows)]), torch.full((rows, 16), 1e-19)
+    for flushes in (False, True, False):  # the other threads start in the first round
+        for kit in (ADAM, ASYNC):
+            module = kit.module(backend, [Table(rows, 16)])
+            assert torch.set_flush_denormal(flushes)
+            inputs.into(module).backward(grad)
+            torch.set_flush_denormal(False)
+            squares = module.optimizer_states()[0]["exp_avg_sq"].view(torch.int32)
+            assert ((squares == 0) == flushes).all(), (flushes, kit)
+
+
+@pytest.mark.backends("cpu")
+def test_every_thread_flushes_denormals_as_the_caller_does(backend):
+    in_fresh_process(train_with_denormals_flushed, backend)
+
+
 def test_more_updates_than_the_queue_holds(backend):
     modules = ASYNC.module(backend), ADAM.module(backend)
     for module in modules:
