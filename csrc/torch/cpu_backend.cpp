@@ -3,6 +3,7 @@
 #include <shared_mutex>
 
 #include "cpu/lookup.h"
+#include "cpu/no_fork.h"
 #include "cpu/update.h"
 #include "cpu/worker.h"
 #include "torch/backend.h"
@@ -47,6 +48,7 @@ class SyncChannel : public Channel {
     for (const Hyperparameter& value : update.step.hyperparameters) {
       if (value.data) refuse("the CPU kernels take hyperparameters as numbers, not tensors");
     }
+    const NoFork no_fork;
     const std::lock_guard gate(gate_);
     const std::lock_guard lock(tables_);
     run_update(context(*update.tables), update.step, workspace_);
@@ -57,10 +59,17 @@ class SyncChannel : public Channel {
     return {set.library, kernels_, set.tables, set.arguments.names};
   }
 
-  std::shared_lock<std::shared_mutex> lock_for_reading() {
+  struct Reading {
+    NoFork no_fork;
+    std::shared_lock<std::shared_mutex> tables;
+  };
+
+  Reading lock_for_reading() {
     wait();
-    const std::lock_guard gate(gate_);
-    return std::shared_lock(tables_);
+    return {{}, [&] {
+              const std::lock_guard gate(gate_);
+              return std::shared_lock(tables_);
+            }()};
   }
 
   const Kernels& kernels_;
@@ -76,6 +85,7 @@ class AsyncChannel : public SyncChannel, public std::enable_shared_from_this<Asy
   void update(Update update) override {
     const uint64_t ticket =
         worker::submit(std::make_unique<Job>(shared_from_this(), std::move(update)));
+    const NoFork no_fork;
     const std::lock_guard lock(mutex_);
     last_ticket_ = std::max(last_ticket_.load(), ticket);
   }
@@ -85,6 +95,7 @@ class AsyncChannel : public SyncChannel, public std::enable_shared_from_this<Asy
   void wait() override {
     if (last_ticket_ == 0) return;
     worker::wait_for(last_ticket_);
+    const NoFork no_fork;
     const std::lock_guard lock(mutex_);
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
