@@ -1,5 +1,6 @@
 // The ops of a library. The public ones take their tables in each call. Modules bind theirs once
 // and pass a handle to the ops that start with an underscore.
+#include <pthread.h>
 #include <torch/csrc/stable/library.h>
 
 #include <cmath>
@@ -313,6 +314,8 @@ void implement(const char* dispatch_key, bool takes_tensors) {
 
 Registration::Registration(const Library& library, std::initializer_list<Target> targets) {
   registry().library = library;
+  const auto unlock = [] { registry().mutex.unlock(); };  // so that no child inherits it locked
+  pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
   TorchLibraryHandle handle;
   // Fails if a copy of this library is loaded already. That one then serves.
   if (aoti_torch_library_init_def(library.name_space, __FILE__, __LINE__, &handle)) return;
