@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
 import textwrap
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import attrs
@@ -215,21 +217,45 @@ def torch_optimizer(ours, parameters):
     }[type(ours)]()
 
 
-def python(*arguments, **environment):
-    """Run a fresh interpreter that can import the suite's modules, and return what it prints."""
-    paths = [str(HERE.parent), str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment},
-        capture_output=True,
-        text=True,
-        timeout=1200,
+def pythons(commands, **environment):
+    """Run fresh interpreters side by side, which can import the suite's modules.
+
+    Returns what each prints. If any fails, the status and the output of all are reported.
+    """
+    paths = [str(HERE.parent / name) for name in ("", "conformance", "distributed", "kv")]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
+    variables = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONFAULTHANDLER": "1", **environment}
+
+    def run(arguments):
+        with subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env={**os.environ, **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                out, err = process.communicate(timeout=1200)
+            except subprocess.TimeoutExpired:
+                process.send_signal(signal.SIGABRT)  # at which it prints its stacks
+                out, err = process.communicate()
+                err += "\nIt hung, and was aborted."
+        return process.returncode, out, err
+
+    with ThreadPoolExecutor(len(commands)) as pool:
+        results = list(pool.map(run, commands))
+    assert not any(status for status, _, _ in results), "\n".join(
+        f"--- process {number}, exit status {status}\n{out[-6000:]}{err[-6000:]}"
+        for number, (status, out, err) in enumerate(results)
     )
-    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
-    return result.stdout
+    return [out for _, out, _ in results]
 
 
-def in_fresh_process(function, backend, *arguments, **environment):
+def python(*arguments, **environment):
+    return pythons([arguments], **environment)[0]
+
+
+def in_fresh_processes(function, backend, each_arguments, **environment):
     """Call a test module's `function(backend, *arguments)`, with the arguments as strings."""
     script = f"""
         import sys, conftest, {function.__module__} as module
@@ -237,4 +263,9 @@ def in_fresh_process(function, backend, *arguments, **environment):
     """
     if backend.device == "cpu":  # autograd refuses to run after a fork once it has seen a GPU
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    return python("-c", textwrap.dedent(script), *arguments, **environment)
+    commands = [["-c", textwrap.dedent(script), *arguments] for arguments in each_arguments]
+    return pythons(commands, **environment)
+
+
+def in_fresh_process(function, backend, *arguments, **environment):
+    return in_fresh_processes(function, backend, [arguments], **environment)[0]

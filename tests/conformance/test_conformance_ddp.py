@@ -1,7 +1,6 @@
 """Inside DistributedDataParallel: two ranks over gloo, on the loopback interface."""
 
 import datetime
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,8 +9,9 @@ from conformance_kits import ADAM, UNPOOLED
 from conformance_support import (
     assert_near,
     assert_same,
-    in_fresh_process,
+    in_fresh_processes,
     loss_of,
+    pythons,
     random_inputs,
     snapshot,
     unchanged,
@@ -83,11 +83,11 @@ def run_rank(backend, rank, store):
 def test_two_ranks(backend, tmp_path):
     for kit in (ADAM, UNPOOLED):
         kit.library(backend)
+    ranks = [(rank, tmp_path / "store") for rank in range(2)]
+    in_fresh_processes(run_rank, backend, ranks, GLOO_SOCKET_IFNAME="lo")
 
-    def start(rank):
-        return in_fresh_process(
-            run_rank, backend, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo"
-        )
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(start, range(2)))
+def test_a_failure_reports_every_process():
+    commands = [["-c", "print('zero is well')"], ["-c", "import os; os.kill(os.getpid(), 9)"]]
+    with pytest.raises(AssertionError, match=r"(?s)0, exit status 0.*is well.*1, exit status -9"):
+        pythons(commands)

@@ -1,5 +1,6 @@
 """Whole jobs: ranks that die, an empty cache, the formulas, the benchmarks and the example."""
 
+import contextlib
 import json
 import os
 import re
@@ -67,6 +68,27 @@ def test_a_rank_that_dies_ends_in_an_error_on_the_others(route, phase):
         job.close()
     assert [kind for kind, _ in outcomes] == ["raised", "died", "raised"]
     assert all("gloo" in outcomes[rank][1].splitlines()[-1] for rank in (0, 2))
+
+
+def fail_in_three_ways():
+    rank = dist.get_rank()
+    print(f"words of {rank}")
+    if rank == 2:
+        dist.send(torch.zeros(1), 1)
+        signal.pause()
+    if rank == 1:
+        dist.recv(torch.zeros(1), 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.recv(torch.zeros(1), 1)
+
+
+def test_a_failure_reports_every_rank():
+    with contextlib.closing(Job(3)) as job, pytest.raises(pytest.fail.Exception) as failure:
+        job.run(fail_in_three_ways)
+    raised, died, hung = str(failure.value).split("--- rank ")[1:]
+    assert raised.startswith("0 raised, running") and "gloo" in raised
+    assert died.startswith("1 died, exit status -9") and "words of 1" in died
+    assert hung.startswith("2 hung") and "in fail_in_three_ways" in hung
 
 
 def fail_to_build_on_one_rank(route):
@@ -147,10 +169,10 @@ def test_the_dlrm_example_learns_and_resumes_on_another_number_of_ranks(tmp_path
     def losses(ranks, steps):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         script = [ROOT / "examples/dlrm.py", f"--steps={steps}", f"--checkpoint={tmp_path}"]
-        command = [sys.executable, *launcher, f"--nproc-per-node={ranks}", *script]
+        command = [sys.executable, *launcher, f"--nproc-per-node={ranks}", "--tee=3", *script]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr  # with each rank's status
         return {int(k): float(v) for k, v in re.findall(r"step (\d+): loss (\S+)", done.stdout)}
 
     first, resumed = losses(2, 100), losses(1, 20)
