@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # Each imports only those before it. `__init__` is the package itself, with its re-exports.
 LAYERS = [
-    *("errors", "interrupts", "resources"),
+    *("errors", "forks", "interrupts", "resources"),
     *("spec", "optim", "reference", "compiler", "toolchain", "nn", "kv", "distributed", "compat"),
     *("verify", "benchmark", "__init__", "cli", "__main__"),
 ]

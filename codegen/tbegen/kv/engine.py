@@ -9,13 +9,13 @@ import atexit
 import contextlib
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from tbegen import forks
 from tbegen.compiler import Plan
 from tbegen.interrupts import uninterrupted
 from tbegen.kv import native
@@ -67,7 +67,7 @@ class KeyValueEngine:
         self.evicted = 0
         self.last_saved: str | None = None
         self.is_half_loaded = False
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock()
         self._evict_every = evict_every
         self._evicts = any(table.max_rows or table.max_age or table.min_count for table in tables)
         self._held: list[_Held] = []

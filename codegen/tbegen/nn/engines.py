@@ -1,12 +1,12 @@
 """Chooses what computes for a set of tables, and drives a generated library."""
 
-import threading
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
+from tbegen import forks
 from tbegen.compiler import Plan
 from tbegen.errors import SpecError
 from tbegen.reference import ReferenceEngine
@@ -37,7 +37,7 @@ class LazyEngine:
         self.device = storage.step.device
         self._backend = backend
         self._engine: Engine | None = None
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
 
     def get(self) -> Engine:
         if self._engine is None:

@@ -5,12 +5,12 @@ import functools
 import os
 import re
 import struct
-import threading
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tbegen import forks
 from tbegen.compiler import Manifest, Plan
 from tbegen.compiler.manifest import INTERFACE
 from tbegen.errors import BuildError
@@ -43,7 +43,7 @@ class Library:
         return f"<tbegen library {self.namespace} from {self.path}>"
 
 
-_lock = threading.RLock()
+_lock = forks.new_lock()
 _by_namespace: dict[str, Library] = {}
 _chosen: list[Library] = []  # by calls of `load`, latest first
 _from_cache: list[Built] = []
