@@ -53,6 +53,14 @@ def test_ids_that_come_once_take_bounded_memory():
     assert sizes[-1] == sizes[2]
 
 
+def test_candidates_take_memory_as_they_come():
+    kv = module(policy={"admit_after": 2})
+    touch(kv, range(1000))
+    assert kv.stats()["tables"]["user"]["bytes"] < 1 << 20
+    touch(kv, range(500, 1500))
+    assert trained(kv, range(1500)) == set(range(500, 1000))
+
+
 def model_of(policy, steps, evict_every):
     """The ids that the first table keeps."""
     rows = {}  # id: (step of the last sighting, count then)
