@@ -17,6 +17,12 @@ from tbegen.spec.engine import Batch, Storage
 
 _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
 
+_is_exporting = torch.compiler.is_exporting
+if torch.__version__ < "2.13":  # where that may answer True under torch.compile too
+
+    def _is_exporting() -> bool:
+        return torch.compiler._is_exporting_flag
+
 
 class TableBatchedEmbedding(StoredTables):
     """Looks up and pools rows of several tables in one call, and trains them during backward.
@@ -144,8 +150,7 @@ class TableBatchedEmbedding(StoredTables):
 
     def _trace(self, batch: Batch) -> torch.Tensor:
         output: torch.Tensor
-        # Some torch versions answer is_exporting() with True under torch.compile too.
-        exporting = torch.compiler._is_exporting_flag or self._is_meta
+        exporting = _is_exporting() or self._is_meta
         if self.tables is None and not exporting:
             anchor = self._anchor if torch.is_grad_enabled() else None
             output, _ = traced.fused_lookup(anchor, self._handle, *batch, self._layout)

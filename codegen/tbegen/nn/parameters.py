@@ -24,11 +24,11 @@ class TableParameters(torch.nn.Module):
         for index, (table, weight) in enumerate(zip(tables, weights, strict=True)):
             name = str(table.name)
             usable = name and "." not in name and "#" not in name and not hasattr(self, name)
-            holder = _TableParameter(table.rows, table.dim, sparse=True, _weight=weight)
+            holder = _TableParameter.from_pretrained(weight, freeze=False, sparse=True)  # type: ignore[no-untyped-call]
             self.add_module(name if usable else f"#{index}", holder)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
 
 
 def holders(parameters: TableParameters) -> list[Any]:
-    return list(parameters._modules.values())
+    return list(parameters.children())
