@@ -1,6 +1,7 @@
 """Steps, schedulers, freezing, checkpointed activations and autocast."""
 
 import contextlib
+import sys
 
 import attrs
 import pytest
@@ -265,6 +266,26 @@ def test_a_table_frozen_at_step_3_and_thawed_at_step_6(backend, kit, table):
         expected = oracle.train(inputs, step, frozen=[0] if 3 <= step < 6 else [])
         assert_near(train(module, inputs, step), expected)
     oracle.assert_matches(module)
+
+
+@pytest.mark.parametrize("optimizer", [None, optim.SGD()], ids=["parameters", "fused"])
+def test_the_work_of_freezing_a_table_does_not_grow_with_their_number(optimizer):
+    def lines_run(count):
+        module = tbegen.TableBatchedEmbedding([Table(1, 1)] * count, optimizer, backend="reference")
+        lines, tracer = [], sys.gettrace()
+
+        def note(frame, event, _):
+            lines.append(event)
+            return note
+
+        sys.settrace(note)
+        try:
+            module.freeze(f"table_{count - 1}")
+        finally:
+            sys.settrace(tracer)
+        return len(lines)
+
+    assert lines_run(200) == lines_run(2)
 
 
 def test_requires_grad_freezes_every_table(backend, module):

@@ -21,6 +21,7 @@ from tbegen.nn.engines import target_for
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.engine import Batch
 from tbegen.spec.optimizer import hyperparameters
+from tbegen.spec.table import TableIndex
 from tbegen.spec.validation import whole_number
 
 _Self = TypeVar("_Self", bound="ShardedEmbedding")
@@ -93,6 +94,7 @@ class ShardedEmbedding(torch.nn.Module):
         plan = compiler.plan(kernels)
         seed = shared_seed(self._group, self._device)
         self._tables = shard_tables(named, plan, self.mesh, large)
+        self._index_of = TableIndex(table.name for table in named)
         for table in self._tables:
             table.draw_weights(seed)
         self._ownership = Ownership(
@@ -194,9 +196,6 @@ class ShardedEmbedding(torch.nn.Module):
             f"{len(self._tables)} tables on {self._group.size()} ranks, "
             f"optimizer={self.signature.optimizer}, pooling={self.signature.pooling!r}"
         )
-
-    def _index_of(self, table: str | int) -> int:
-        return arguments.table_index([sharded.table.name for sharded in self._tables], table)
 
     def _require_equal_on_all_ranks(self, **ours: object) -> None:
         everyone = [{name: repr(value) for name, value in ours.items()}] * self._group.size()

@@ -25,7 +25,7 @@ from tbegen.nn.fused import FusedLookup
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.spec import Optimizer, Signature
 from tbegen.spec.engine import Engine
-from tbegen.spec.table import named_tables
+from tbegen.spec.table import TableIndex, named_tables
 from tbegen.spec.validation import whole_number
 from tbegen.toolchain import library_for
 
@@ -92,6 +92,7 @@ class KeyValueEmbedding(torch.nn.Module):
         arguments.require_supported(signature)
         device = torch.empty(0, device=device).device
         self._backend = backend
+        self._index_of = TableIndex(table.name for table in named)
         plan = self._plan(signature, device)
         self.optimizer = FusedOptimizer(optimizer)
         opened = OpenStore(store, named, plan, seed)
@@ -226,13 +227,11 @@ class KeyValueEmbedding(torch.nn.Module):
     @uninterrupted()
     def freeze(self, table: str | int) -> None:
         """Stop training a table and adding rows to it. It is still looked up; no row expires."""
-        with self._engine.settled():
-            self._engine.frozen.add(self._index_of(table))
+        self._engine.set_frozen(self._index_of(table), True)
 
     @uninterrupted()
     def unfreeze(self, table: str | int) -> None:
-        with self._engine.settled():
-            self._engine.frozen.discard(self._index_of(table))
+        self._engine.set_frozen(self._index_of(table), False)
 
     def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
         for index in range(len(self._engine.tables)):
@@ -289,9 +288,6 @@ class KeyValueEmbedding(torch.nn.Module):
             with self._engine.settled(release=True):
                 self._fused.updater.count += self._engine.evicted != evicted
                 yield
-
-    def _index_of(self, table: str | int) -> int:
-        return arguments.table_index([each.name for each in self._engine.tables], table)
 
     def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
         if device.type == "meta":

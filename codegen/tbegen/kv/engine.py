@@ -144,6 +144,14 @@ class KeyValueEngine:
         with self.settled(release=True):
             self.store.flush(*self.clock)
 
+    def set_frozen(self, table: int, frozen: bool) -> None:
+        with self.lock:
+            self._require_usable()
+            # Settling visits every table, and is needed only for what the last step left to do.
+            is_behind = self._is_updating or self._expiry_is_due
+            with self.settled() if is_behind else contextlib.nullcontext():
+                (self.frozen.add if frozen else self.frozen.discard)(table)
+
     def prefetch(self, batch: Batch) -> None:
         with self.lock:
             self._require_usable()

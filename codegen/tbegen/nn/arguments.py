@@ -27,14 +27,6 @@ def feature_tables(feature_table_map: Iterable[int] | None, tables: int) -> tupl
     return tuple(whole_number("a member of feature_table_map", t, 0, tables - 1) for t in given)
 
 
-def table_index(names: Sequence[str | None], wanted: str | int) -> int:
-    if wanted in names:
-        return names.index(str(wanted))
-    if not isinstance(wanted, str) and wanted in range(-len(names), len(names)):
-        return int(wanted) % len(names)
-    raise SpecError(f"there is no table {wanted!r}; use an index or one of {names!r:.300}")
-
-
 def require_supported(signature: Signature) -> None:
     if signature.pooling == "none" and len(signature.dims) > 1:
         raise SpecError(

@@ -8,12 +8,13 @@ from torch._compile import _disable_dynamo
 
 from tbegen.nn import arguments, memory, traced
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.nn.parameters import TableParameters, holders
+from tbegen.nn.parameters import TableParameters, holder_of, holders
 from tbegen.nn.quantized import QuantizedEmbedding
 from tbegen.nn.sparse_gradient import sparse_lookup
 from tbegen.nn.stored import StoredTables
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.engine import Batch, Storage
+from tbegen.spec.table import TableIndex
 
 _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
 
@@ -64,6 +65,7 @@ class TableBatchedEmbedding(StoredTables):
         plan = self._plan(signature, device)
         self.optimizer = None if optimizer is None else FusedOptimizer(optimizer)
         self._frozen = set()
+        self._index_of = TableIndex(table.name for table in named)
         self._first_seed = memory.draw_seed()
 
         weights = [memory.allocate((table.rows, table.dim), dtype, device) for table in named]
@@ -167,11 +169,9 @@ class TableBatchedEmbedding(StoredTables):
             output = self._look_up_uncompiled(batch)
         return output
 
-    def _index_of(self, table: str | int) -> int:
-        return arguments.table_index([each.name for each in self._engine.storage.tables], table)
-
     def _set_frozen(self, index: int, frozen: bool) -> None:
         (self._frozen.add if frozen else self._frozen.discard)(index)
         if self.tables is not None:
-            weight = holders(self.tables)[index].weight.requires_grad_(not frozen)
+            table = self._engine.storage.tables[index]
+            weight = holder_of(self.tables, index, table).weight.requires_grad_(not frozen)
             weight.grad = None if frozen else weight.grad

@@ -30,5 +30,9 @@ class TableParameters(torch.nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
 
 
+def holder_of(parameters: TableParameters, index: int, table: Table) -> Any:
+    return getattr(parameters, f"#{index}", None) or getattr(parameters, str(table.name))
+
+
 def holders(parameters: TableParameters) -> list[Any]:
     return list(parameters.children())

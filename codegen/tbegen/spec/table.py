@@ -37,6 +37,24 @@ class Table:
             object.__setattr__(self, "padding_idx", index % self.rows)
 
 
+class TableIndex:
+    """Finds a table by name or by index, in a time that does not grow with their number."""
+
+    def __init__(self, names: Iterable[str | None]) -> None:
+        self._places = {name: place for place, name in enumerate(names)}
+
+    def __call__(self, wanted: str | int) -> int:
+        count = len(self._places)
+        if isinstance(wanted, str):
+            if wanted in self._places:
+                return self._places[wanted]
+        elif wanted in range(-count, count):
+            return int(wanted) % count
+        raise SpecError(
+            f"there is no table {wanted!r}; use an index or one of {list(self._places)!r:.300}"
+        )
+
+
 def named_tables(tables: Iterable[_TableT], kind: type[_TableT]) -> tuple[_TableT, ...]:
     """A module's tables, with the name `table_<index>` for those that have none."""
     given = limited_list("tables", tables, MAX_TABLES, "split them between modules")
