@@ -4,13 +4,14 @@ import re
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from kv_support import rocksdb
+from kv_support import DIM, module, rocksdb, store_of, train
 
 from tbegen.benchmark.results import Results
 from tbegen.cli import main
-from tbegen.kv import KeyValueEmbedding
+from tbegen.kv import KeyValueEmbedding, native
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--key_space", "3000", "--dim", "5", "--batch_size", "50", "--batches", "4"]
@@ -38,6 +39,18 @@ def test_bench_kv_notices_a_lost_write(monkeypatch, capsys):
     )
     assert main(["bench", "kv", *SMALL, "--stores", "dram"]) == 1
     assert "wrong rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["dram", "rocksdb"])
+def test_build_makes_all_that_a_store_needs(kind, tmp_path, monkeypatch):
+    store = store_of(kind, tmp_path / "store")
+    (tmp_path / "spec.yaml").write_text(f"optimizer: partial_rowwise_adam\ndims: [{DIM}]")
+    with mock.patch.object(native, "standalone_library", wraps=native.standalone_library) as built:
+        assert main(["build", str(tmp_path / "spec.yaml"), "--store", kind]) == 0
+    monkeypatch.setenv("TBEGEN_NO_COMPILE", "1")
+    with mock.patch.object(native, "standalone_library", wraps=native.standalone_library) as used:
+        train(module(store), [0])
+    assert used.called and all(call in built.call_args_list for call in used.call_args_list)
 
 
 def test_bench_kv_step(tmp_path):

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tbegen.compiler import plan
+from tbegen.kv import native
 from tbegen.spec.loading import load_signatures
 from tbegen.toolchain.builder import Built, build
 from tbegen.toolchain.report import kernel_usage
@@ -17,6 +18,13 @@ _HEADINGS = ("registers", "shared memory", "stack", "spill stores", "spill loads
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", type=Path, help="a YAML file of signatures")
+    parser.add_argument(
+        "--store",
+        action="append",
+        default=[],
+        choices=("dram", "rocksdb"),
+        help="also build what key-value tables in this store need; may be repeated",
+    )
     parser.add_argument(
         "--report",
         action="store_true",
@@ -31,6 +39,10 @@ def run(args: argparse.Namespace) -> int:
         print(built.path, flush=True)
         if args.report:
             _report(built)
+    if args.store:
+        native.store_library()
+    if "rocksdb" in args.store:
+        native.rocksdb_library()
     return 0
 
 

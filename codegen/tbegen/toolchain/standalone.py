@@ -39,7 +39,8 @@ def _build(
     if compiling_is_forbidden():
         raise BuildError(
             f"the cache in {cache.root} has no intact {library}, and TBEGEN_NO_COMPILE forbids "
-            "building one; use it once without TBEGEN_NO_COMPILE"
+            "building one; "
+            "build it beforehand with `tbegen build SPEC --store dram` or `--store rocksdb`"
         )
     require_buildable(cache.root)
     with cache.locked(folder.name):
