@@ -1,5 +1,6 @@
 """What a RocksDB folder holds after a close, a crash and a failure."""
 
+import ctypes
 import os
 import random
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from kv_victim import POLICY
 import tbegen
 from tbegen.errors import BuildError, SpecError
 from tbegen.kv import KeyValueEmbedding, KeyValueTable, RocksDBStore, StoreError
+from tbegen.toolchain import standalone
 
 HERE = Path(__file__).parent
 
@@ -203,6 +206,21 @@ def test_version_1_still_opens(tmp_path):
     saved.load(HERE / "fixtures" / "checkpoint_version_1")
     assert torch.equal(kv.read("t", IDS), saved.read("t", IDS))
     torch.testing.assert_close(kv.read_state("t", IDS), saved.read_state("t", IDS), rtol=0, atol=0)
+
+
+def test_a_rocksdb_that_needs_a_newer_libstdcxx_says_which_to_load(monkeypatch, tmp_path):
+    rocksdb(tmp_path)
+    (tmp_path / "libstdc++.so.6").touch()
+    problem = (
+        "/lib/libstdc++.so.6: version `GLIBCXX_3.4.99' not found "
+        f"(required by {tmp_path}/librocksdb.so.11)"
+    )
+    monkeypatch.setattr(standalone, "_loaded", standalone._loaded.__wrapped__)
+    monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError(problem)))
+    with pytest.raises(BuildError) as error:
+        RocksDBStore(tmp_path / "store")
+    assert f"LD_PRELOAD={tmp_path}/libstdc++.so.6" in str(error.value)
+    assert "cache clear" not in str(error.value)
 
 
 def test_without_rocksdb_the_store_says_what_to_install(monkeypatch, tmp_path):

@@ -18,6 +18,7 @@ from tbegen.interrupts import uninterrupted
 from tbegen.spec import Signature
 from tbegen.toolchain import fakes
 from tbegen.toolchain.builder import Built, find_or_build
+from tbegen.toolchain.loader_errors import cxx_runtime_remedy
 from tbegen.toolchain.restore import restore_signature
 from tbegen.toolchain.settings import Settings
 
@@ -145,8 +146,10 @@ def _open(path: Path, data: bytes) -> None:
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
+        if remedy := cxx_runtime_remedy(cause := error.__cause__ or error):
+            raise BuildError(f"cannot load {path}: {cause}; {remedy}") from None
         raise BuildError(
             f"{path} was built with torch {built_with} and cannot be loaded under torch "
-            f"{torch.__version__}: {error.__cause__ or error}; on this machine and with this "
+            f"{torch.__version__}: {cause}; on this machine and with this "
             f"torch, run `tbegen cache clear` if it is a cached library, and {_REBUILD}"
         ) from None

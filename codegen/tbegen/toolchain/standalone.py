@@ -8,6 +8,7 @@ from pathlib import Path
 from tbegen import resources
 from tbegen.errors import BuildError
 from tbegen.toolchain.cache import Cache, Entry
+from tbegen.toolchain.loader_errors import cxx_runtime_remedy
 from tbegen.toolchain.project import require_buildable, write_files
 from tbegen.toolchain.runner import run_build
 from tbegen.toolchain.settings import Settings, compiling_is_forbidden, short_digest
@@ -27,9 +28,8 @@ def _loaded(
     try:
         return ctypes.CDLL(str(entry.artifact))
     except OSError as error:
-        raise BuildError(
-            f"cannot load {entry.artifact}: {error}; run `tbegen cache clear` to have it rebuilt"
-        ) from None
+        remedy = cxx_runtime_remedy(error) or "run `tbegen cache clear` to have it rebuilt"
+        raise BuildError(f"cannot load {entry.artifact}: {error}; {remedy}") from None
 
 
 def _build(
