@@ -22,6 +22,7 @@ from conformance_support import (
     train,
     unchanged,
 )
+from quantized_support import quantized
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -230,6 +231,34 @@ def test_an_exported_program_runs_in_a_fresh_process(backend, tmp_path):
     case = [inputs.indices, inputs.offsets, inputs.weights, inputs.into(module).detach()]
     torch.save(case, tmp_path / "case.pt")
     in_fresh_process(run_saved_program, backend, tmp_path)
+
+
+class Served(torch.nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        self.dense, self.quantized = (
+            MEAN.module(backend),
+            quantized(backend, "mean", [("int8", 12), ("int4", 7)]),
+        )
+
+    def forward(self, indices, offsets):
+        sizes = {"batch_size_per_feature_per_rank": [[3], [1]]}
+        modules = self.dense, self.quantized
+        return [module(indices, offsets, **more) for module in modules for more in ({}, sizes)]
+
+
+@pytest.mark.backends("cpu")
+def test_an_aotinductor_package_runs(backend, tmp_path):
+    model, offsets = Served(backend), ints(backend, [0, 1, 3, 3, 5])
+    with torch.no_grad():
+        program = torch.export.export(model, (ints(backend, [0] * 5), offsets))
+        path = torch._inductor.aoti_compile_and_package(
+            program,
+            package_path=str(tmp_path / "model.pt2"),
+            inductor_configs={"aot_inductor.precompile_headers": False},
+        )
+        arguments = ints(backend, [1, 2, 9, 4, 0]), offsets
+        assert_same(torch._inductor.aoti_load_package(path)(*arguments), model(*arguments))
 
 
 @pytest.mark.backends("cpu", "cuda")

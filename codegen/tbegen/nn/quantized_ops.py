@@ -45,7 +45,7 @@ def lookup(
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
-    batch_sizes: Sequence[int],
+    batch_sizes: Sequence[int] | None,  # AOTInductor passes an empty list as None
     layout: str,
 ) -> Tensor:
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
@@ -58,7 +58,7 @@ def lookup(
         indices,
         offsets,
         per_sample_weights,
-        batch_sizes=batch_sizes,
+        batch_sizes=batch_sizes or (),
         index_remapping=remappings,
         **keywords,
     )

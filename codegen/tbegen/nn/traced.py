@@ -45,7 +45,7 @@ def lookup(
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
-    batch_sizes: Sequence[int],
+    batch_sizes: Sequence[int] | None,  # AOTInductor passes an empty list as None
     layout: str,
 ) -> Tensor:
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
@@ -60,7 +60,7 @@ def lookup(
         per_sample_weights,
         feature_table_map=fields["feature_table_map"],
         padding_idx=fields["padding_idx"],
-        batch_sizes=batch_sizes,
+        batch_sizes=batch_sizes or (),
     )
     return output
 
