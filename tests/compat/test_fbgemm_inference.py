@@ -106,8 +106,9 @@ def test_random_programs_agree(seed):
 def test_our_quantiser_gives_fbgemm_s_bytes(kind):
     weight = torch.randn(3000, 32) * torch.logspace(-9, 3, 3000)[:, None]
     weight[::100] = weight[::100, :1].clone()
-    codes, header = quantize_embs(weight, kind, kind.default_config())
     module = tbegen.QuantizedEmbedding.from_float([tbegen.Table(3000, 32)], kind.value, [weight])
+    assert kind != SparseType.FP8 or module.formats == ("fp8_e4b3",)
+    codes, header = quantize_embs(weight, kind, FP8QuantizationConfig(4, 3))
     assert module.rows()[0].equal(codes if header is None else torch.cat([header, codes], 1))
 
 
