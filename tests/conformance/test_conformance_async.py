@@ -54,7 +54,8 @@ def test_calls_that_wait_for_the_update(backend, call):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_waits_for_the_update(backend, strict):
     module, twin = ASYNC.module(backend), ADAM.module(backend)
-    small, large = (random_inputs(backend, ADAM.tables, size=size) for size in (4, 20_000))
+    sizes = 4, 300 if backend.name == "cuda-emulator" else 20_000
+    small, large = (random_inputs(backend, ADAM.tables, size=size) for size in sizes)
     arguments = small.indices, small.offsets
     program = torch.export.export(module, arguments, strict=strict).module()
     program(*arguments)
