@@ -17,19 +17,24 @@ FACTOR_PENALTY = 0.5
 class RatingModel(torch.nn.Module):
     """The mean rating, three biases, and how well the user's taste fits the film and its genres."""
 
-    def __init__(self, embedding: torch.nn.Module, mean: float, raw_ids: bool = False) -> None:
+    def __init__(
+        self, embedding: torch.nn.Module, mean: float, raw_ids: bool = False, device: str = "cpu"
+    ) -> None:
         super().__init__()
         self.embedding = embedding
         self.mean = mean
         self.raw_ids = raw_ids
+        self.device = device
 
     def forward(self, batch: Ratings) -> tuple[torch.Tensor, torch.Tensor]:
         """Each rating's squared error, and the penalty on its factors."""
-        rows = self.embedding(*batch.bags(self.raw_ids)).view(len(batch), 3, DIM)
+        indices, offsets = (tensor.to(self.device) for tensor in batch.bags(self.raw_ids))
+        rows = self.embedding(indices, offsets).view(len(batch), 3, DIM)
         biases, factors = rows[..., 0], rows[..., 1:]
         user, film, genres = factors.unbind(dim=1)
         predicted = self.mean + biases.sum(dim=1) + (user * (film + genres)).sum(dim=1)
-        return (predicted - batch.scores) ** 2, FACTOR_PENALTY * factors.square().sum(dim=(1, 2))
+        errors = (predicted - batch.scores.to(self.device)) ** 2
+        return errors, FACTOR_PENALTY * factors.square().sum(dim=(1, 2))
 
 
 class StockEmbedding(torch.nn.Module):
@@ -49,13 +54,17 @@ class StockEmbedding(torch.nn.Module):
         return torch.cat([bag(indices[at[0] : end], at - at[0]) for bag, at, end in tables], dim=1)
 
 
-def make_embedding(ratings: Ratings) -> tbegen.TableBatchedEmbedding:
+def make_embedding(
+    ratings: Ratings, device: str = "cpu", backend: str = "auto"
+) -> tbegen.TableBatchedEmbedding:
     tables = [
         tbegen.Table(len(ratings.user_ids), DIM, "user"),
         tbegen.Table(len(ratings.film_ids), DIM, "film"),
         tbegen.Table(max(ratings.film_genres.shape[1], 1), DIM, "genre"),
     ]
-    return tbegen.TableBatchedEmbedding(tables, tbegen.optim.Adagrad(**ADAGRAD), pooling="mean")
+    return tbegen.TableBatchedEmbedding(
+        tables, tbegen.optim.Adagrad(**ADAGRAD), pooling="mean", device=device, backend=backend
+    )
 
 
 def train_epoch(
@@ -94,17 +103,22 @@ def read_arguments(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace,
 
 
 def main() -> None:
-    args, ratings = read_arguments(argparse.ArgumentParser(description=__doc__))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--backend", choices=["auto", "cuda-emulator"], default="auto")
+    args, ratings = read_arguments(parser)
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; leave --device out")
     users, (films, genres) = len(ratings.user_ids), ratings.film_genres.shape
     print(f"{len(ratings):,} ratings, {users:,} users, {films:,} films, {genres} genres")
 
     torch.manual_seed(0)
     train, held_out = ratings.split()
     mean = train.scores.mean().item()
-    embedding = make_embedding(ratings)
+    embedding = make_embedding(ratings, args.device, args.backend)
     ours, stock = (
-        RatingModel(embedding, mean),
-        RatingModel(StockEmbedding(embedding.weights()), mean),
+        RatingModel(embedding, mean, device=args.device),
+        RatingModel(StockEmbedding(embedding.weights()), mean, device=args.device),
     )
     optimizer = torch.optim.Adagrad(stock.parameters(), **ADAGRAD)
 

@@ -1,10 +1,12 @@
 """Sizes at the stated limits, or far towards them, train correctly."""
 
+import resource
+
 import attrs
 import pytest
 import torch
-from conformance_kits import ADAM, SGD, UNPOOLED
-from conformance_support import REFERENCE, assert_near, ints, run_steps, snapshot
+from conformance_kits import ADAM, MEAN, SGD, UNPOOLED
+from conformance_support import REFERENCE, assert_near, ints, run_steps, snapshot, unchanged
 
 import tbegen
 from tbegen import Table, compiler
@@ -58,6 +60,22 @@ def test_an_op_refuses_what_is_past_a_limit(backend):
         ops.forward([table], one[:0], one, feature_table_map=[0] * 100_001)
     with pytest.raises(ValueError, match="at most 2000000000"):
         ops.forward([table], one.expand(2_000_000_001), ints(backend, [0, 2_000_000_001]))
+
+
+def test_running_out_of_memory_changes_nothing(backend):
+    error = torch.OutOfMemoryError if backend.device == "cuda" else MemoryError
+    tables = [Table(2, 4100)]
+    module = MEAN.module(backend, tables)
+    offsets = torch.zeros(30_000_000, dtype=torch.int32, device=backend.device)  # for 492 GB
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    if backend.device == "cpu":  # or the system might promise that much
+        resource.setrlimit(resource.RLIMIT_AS, (400 << 30, limits[1]))
+    try:
+        with unchanged(module), pytest.raises(error):
+            module(offsets[:0], offsets)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert run_steps(module, backend, tables, range(1))[0].isfinite().all()
 
 
 def test_a_sparse_optimizer_traces_once_for_each_group(backend, monkeypatch):

@@ -22,7 +22,9 @@ def write(folder, movies=MOVIES, ratings=RATINGS, suffix="dat", encoding="utf-8"
     return folder
 
 
-def test_the_loss_follows_torchs_and_beats_the_mean(example, tmp_path, monkeypatch, capsys):
+def test_the_loss_follows_torchs_and_beats_the_mean(
+    backend, example, tmp_path, monkeypatch, capsys
+):
     noise, genres = random.Random(0), {"": 0, "Drama": 2, "Horror": -2, "Drama|Horror|War": 1}
     films = {1000 + 37 * film: noise.choice(list(genres)) for film in range(60)}
     rated = [(noise.randrange(80), noise.choice(list(films))) for _ in range(2000)]
@@ -30,7 +32,8 @@ def test_the_loss_follows_torchs_and_beats_the_mean(example, tmp_path, monkeypat
         f"{u}::{f}::{round(4 + u % 3 + genres[films[f]] + noise.random())}::0" for u, f in rated
     ]
     write(tmp_path, "\n".join(f"{f}::Title::{g}" for f, g in films.items()), "\n".join(ratings))
-    monkeypatch.setattr(sys, "argv", ["ratings.py", str(tmp_path)])
+    flags = [f"--{name}={value}" for name, value in backend.keywords.items()]
+    monkeypatch.setattr(sys, "argv", ["ratings.py", str(tmp_path), *flags])
     example("ratings").main()
 
     numbers = list(map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out)))

@@ -9,6 +9,7 @@ import torch
 from tbegen import forks
 from tbegen.compiler import Plan
 from tbegen.errors import SpecError
+from tbegen.nn.memory import raise_if_exhausted
 from tbegen.reference import ReferenceEngine
 from tbegen.spec.engine import Batch, Engine, Storage
 from tbegen.spec.validation import require_choice
@@ -102,11 +103,19 @@ class NativeEngine:
         self._is_cuda = plan.signature.targets != ("cpu",)
 
     def lookup(self, batch: Batch) -> torch.Tensor:
-        output: torch.Tensor = self._lookup(self._handle, *batch, getattr(batch, "ticket", 0))
+        try:
+            output: torch.Tensor = self._lookup(self._handle, *batch, getattr(batch, "ticket", 0))
+        except RuntimeError as error:
+            raise_if_exhausted(error)
+            raise
         return output
 
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = self._ops._sample_weight_gradient(self._handle, grad, *batch)
+        try:
+            result: torch.Tensor = self._ops._sample_weight_gradient(self._handle, grad, *batch)
+        except RuntimeError as error:
+            raise_if_exhausted(error)
+            raise
         return result
 
     def update(
@@ -131,9 +140,20 @@ class NativeEngine:
         numbers = list(map(float, hyperparameters))
         # First, since a Ctrl-C during the update is raised as soon as it returns.
         torch._C._increment_version(self._written)
-        self._update(
-            self._handle, tensors, numbers, weights, sizes, on_device, [*frozen] or None, tickets
-        )
+        try:
+            self._update(
+                self._handle,
+                tensors,
+                numbers,
+                weights,
+                sizes,
+                on_device,
+                [*frozen] or None,
+                tickets,
+            )
+        except RuntimeError as error:
+            raise_if_exhausted(error)
+            raise
 
     def wait(self) -> None:
         self._ops._flush(self._handle)

@@ -35,6 +35,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return flat.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())
 
 
+def raise_if_exhausted(error: RuntimeError) -> None:
+    """For an op's error. Through torch's stable ABI it cannot be an OutOfMemoryError itself."""
+    if str(error).startswith("out of memory on cuda"):
+        raise torch.OutOfMemoryError(str(error)) from None
+
+
 def advise_huge_pages(tensor: torch.Tensor) -> None:
     """For memory that came from elsewhere. The system then converts it in the background."""
     if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:

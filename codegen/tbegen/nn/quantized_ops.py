@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tbegen.nn import lookup_layout
+from tbegen.nn.memory import raise_if_exhausted
 from tbegen.spec import Signature
 from tbegen.spec.engine import Batch, Engine, Storage
 
@@ -51,17 +52,21 @@ def lookup(
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
     keywords = lookup_layout.decode(layout)["keywords"]
     dims, formats = tuple(keywords["dims"]), tuple(keywords["formats"])
-    output: Tensor = lookup_layout.library(
-        layout, rows[0].device, dims, formats=formats
-    ).ops.forward(
-        rows,
-        indices,
-        offsets,
-        per_sample_weights,
-        batch_sizes=batch_sizes or (),
-        index_remapping=remappings,
-        **keywords,
-    )
+    try:
+        output: Tensor = lookup_layout.library(
+            layout, rows[0].device, dims, formats=formats
+        ).ops.forward(
+            rows,
+            indices,
+            offsets,
+            per_sample_weights,
+            batch_sizes=batch_sizes or (),
+            index_remapping=remappings,
+            **keywords,
+        )
+    except RuntimeError as error:
+        raise_if_exhausted(error)
+        raise
     return output
 
 

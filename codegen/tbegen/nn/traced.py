@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tbegen.nn import lookup_layout, pending
 from tbegen.nn.fused import FusedLookup, refuse_changed_tables
+from tbegen.nn.memory import raise_if_exhausted
 from tbegen.spec import Signature
 from tbegen.spec.engine import Batch, Storage, TrainingBatch
 
@@ -55,15 +56,19 @@ def lookup(
     dims = tuple(weight.shape[1] for weight in weights)
     fields = lookup_layout.decode(layout)
     library = lookup_layout.library(layout, weights[0].device, dims, weights[0].dtype)
-    output: Tensor = library.ops.forward(
-        weights,
-        indices,
-        offsets,
-        per_sample_weights,
-        feature_table_map=fields["feature_table_map"],
-        padding_idx=fields["padding_idx"],
-        batch_sizes=batch_sizes or (),
-    )
+    try:
+        output: Tensor = library.ops.forward(
+            weights,
+            indices,
+            offsets,
+            per_sample_weights,
+            feature_table_map=fields["feature_table_map"],
+            padding_idx=fields["padding_idx"],
+            batch_sizes=batch_sizes or (),
+        )
+    except RuntimeError as error:
+        raise_if_exhausted(error)
+        raise
     return output
 
 
