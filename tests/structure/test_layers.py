@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LAYERS = [
     *("errors", "interrupts", "resources"),
     *("spec", "optim", "reference", "compiler", "toolchain", "nn", "kv", "distributed", "compat"),
-    *("verify", "benchmark", "__init__", "cli", "__main__"),
+    *("verify", "benchmark", "tuner", "__init__", "cli", "__main__"),
 ]
 # A mistake in code that both used would agree with itself.
 APART = {"reference", "compiler"}

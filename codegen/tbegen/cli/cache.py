@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
             f"torch={built.torch_version}",
             built.compiler,
         ]
+        if built.manifest.tuning:
+            facts.append("(tuned)")
         if built.manifest.sources != resources.digest():
             facts.append("(from another tbegen release)")
         print(*facts, sep="  ")

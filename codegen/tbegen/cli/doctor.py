@@ -1,10 +1,10 @@
 """Check the compilers and the cache, and say what to do about any problem."""
 
 import argparse
+import functools
 import platform
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,11 +17,11 @@ from tbegen.errors import BuildError
 from tbegen.toolchain import probe, tools
 from tbegen.toolchain.builder import cached_libraries
 from tbegen.toolchain.cache import Cache
-from tbegen.toolchain.runner import first_diagnostic
+from tbegen.toolchain.nvcc import require_suitable_nvcc
 from tbegen.toolchain.settings import Settings, compiling_is_forbidden
+from tbegen.toolchain.tuning import TuningFile, spelled
 
 _TRIAL = "#include <optional>\nstd::optional<int> value;\n"
-_REINSTALL = "install it again, or use another"
 # As in cmake/TbegenSettings.cmake.
 _FAST_MATH = re.compile("-ffast-math|-Ofast|-funsafe-math-optimizations|-ffinite-math-only")
 
@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # The flag says whether the CPU target needs it.
+    # A missing nvcc is only a note, but one that cannot serve this machine's GPUs is a problem.
+    uses_cuda = bool(probe.visible_gpus() and probe.find_nvcc())
+    # The flag says whether a failure is a problem.
     checks: list[tuple[str, Callable[[], str], bool]] = [
         ("tbegen", lambda: f"{version()} in {resources.ROOT}", True),
         ("Python", lambda: f"{platform.python_version()} ({sys.executable})", True),
@@ -42,8 +44,10 @@ def run(args: argparse.Namespace) -> int:
         ("CPU", _cpu, True),
         ("cache", _cache, True),
         ("nvcc", lambda: _version(tools.nvcc(), marker="release"), False),
-        ("CUDA", _cuda, False),
+        ("CUDA", _cuda, uses_cuda),
     ]
+    for file in filter(None, map(TuningFile.of, ("cpu", "cuda"))):
+        checks.append(("tuning", functools.partial(_tuning, file), False))
     status = 0
     for name, check, needed in checks:
         try:
@@ -78,9 +82,9 @@ def _compiler() -> str:
     return _version(*tools.compiler())
 
 
-def _try_compiling(*flags: str, remedy: str = _REINSTALL) -> None:
+def _try_compiling(*flags: str, remedy: str = "") -> None:
     command = [*tools.compiler(), "-std=c++17", *flags, "-fsyntax-only", "-x", "c++", "-"]
-    _output(command, _TRIAL, remedy)
+    tools.output(command, _TRIAL, remedy)
 
 
 def _cpu() -> str:
@@ -102,26 +106,25 @@ def _cache() -> str:
 
 
 def _cuda() -> str:
-    architectures = ", ".join(Settings.current(["cuda"]).architectures)
+    architectures = Settings.current(["cuda"]).architectures
+    if probe.find_nvcc():
+        require_suitable_nvcc(architectures)
     gpus = ", ".join(probe.visible_gpus())
     seen = f"GPUs of compute capability {gpus}" if gpus else "no GPU is visible"
-    return f"{seen}; building for {architectures}"
+    return f"{seen}; building for {', '.join(architectures)}"
+
+
+def _tuning(file: TuningFile) -> str:
+    remedy = f"`tbegen tune SPEC --backend {file.target}` looks for faster constants"
+    if (choices := file.read()) is None:
+        raise BuildError(f"{file.model} is not tuned; {remedy}")
+    state = f"{file.model} is tuned, and uses {spelled(choices.constants)}"
+    if choices.sources != resources.digest():
+        raise BuildError(f"{state}, as timed with another tbegen's kernels; {remedy}")
+    return state
 
 
 def _version(*command: str | Path, marker: str = "") -> str:
     words = list(map(str, command))
-    lines = _output([*words, "--version"]).splitlines()
+    lines = tools.output([*words, "--version"]).splitlines()
     return f"{next((line for line in lines if marker in line), 'no version')} ({' '.join(words)})"
-
-
-def _output(command: list[str], source: str = "", remedy: str = _REINSTALL) -> str:
-    try:
-        result = subprocess.run(
-            command, input=source, capture_output=True, text=True, errors="replace", timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise BuildError(f"{command[0]} does not run ({error}); install it again") from None
-    if result.returncode != 0:
-        cause = first_diagnostic(result.stderr).strip() or f"exit status {result.returncode}"
-        raise BuildError(f"{command[0]} does not work ({cause}); {remedy}")
-    return result.stdout

@@ -25,6 +25,8 @@ class Manifest:
     sources: str
     """The digest of the templates and hand-written sources."""
     interface: int = INTERFACE
+    tuning: dict[str, dict[str, int]] = attrs.field(factory=dict)
+    """By target, the constants that override its tuning.h. They change only the speed."""
 
     @property
     def namespace(self) -> str:
@@ -54,17 +56,24 @@ class Manifest:
             and wanted.formulas.items() <= self.formulas.items()
         )
 
+    def is_tuned_as(self, wanted: "Manifest") -> bool:
+        targets = wanted.signature["targets"]
+        return all(self.tuning.get(target) == wanted.tuning.get(target) for target in targets)
+
     def _formats(self) -> set[tuple[Any, ...]]:
         """A library of float tables has the one empty format, which no other library has."""
         return set(map(tuple, self.signature.get("formats", [()])))
 
     def to_json(self) -> str:
-        return json.dumps(attrs.asdict(self), sort_keys=True)
+        values = attrs.asdict(self)
+        if not self.tuning:
+            del values["tuning"]
+        return json.dumps(values, sort_keys=True)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Manifest":
         """Keys that another version added are ignored, so that `interface` can be reported."""
-        values = json.loads(text)
+        values = {"tuning": {}, **json.loads(text)}
         return cls(**{field.name: values[field.name] for field in attrs.fields(cls)})
 
     @classmethod

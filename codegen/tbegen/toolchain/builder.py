@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -14,9 +14,11 @@ from tbegen.compiler import Manifest, Plan
 from tbegen.errors import BuildError
 from tbegen.toolchain import tools
 from tbegen.toolchain.cache import Cache, Entry
+from tbegen.toolchain.notices import warn_once
 from tbegen.toolchain.project import project_files, require_buildable, write_files
 from tbegen.toolchain.runner import LOG, reuse_detection, run_build, save_detection
 from tbegen.toolchain.settings import Settings, compiling_is_forbidden, short_digest
+from tbegen.toolchain.tuning import tuned
 
 _DETECTION = "detection"
 
@@ -39,7 +41,8 @@ class Built:
 
 
 def build(plan: Plan) -> Built:
-    """This very plan's library, from the cache or newly compiled into it."""
+    """This very plan's library, as this machine is tuned, from the cache or compiled into it."""
+    plan = tuned(plan)
     cache, settings = Cache.current(), Settings.current(plan.signature.targets)
     folder = _folder(cache, plan.manifest, settings)
     if built := _intact(cache, folder):
@@ -56,15 +59,44 @@ def build(plan: Plan) -> Built:
 
 
 def find_or_build(plan: Plan) -> Built:
-    """Like `build`, but any cached library that serves the plan will do."""
+    """Like `build`, but any cached library that serves the plan will do.
+
+    One that is tuned otherwise gives the same bits, so it is used where none can be built.
+    """
+    wanted = tuned(plan).manifest
     cache, settings = Cache.current(), Settings.current(plan.signature.targets)
-    folder = _folder(cache, plan.manifest, settings)
+    folder = _folder(cache, wanted, settings)
     if built := _intact(cache, folder):
         return built
+    stand_in = None
     for other in filter(None, map(_described, cache.entries(folder.parent))):
-        if other.serves(plan.manifest, settings) and cache.intact(other.path.parent):
-            return other
-    return build(plan)
+        if other.serves(wanted, settings) and cache.intact(other.path.parent):
+            if other.manifest.is_tuned_as(wanted):
+                return other
+            stand_in = other
+    try:
+        return build(plan)
+    except BuildError as error:
+        if stand_in is None:
+            raise
+        warn_once(f"using {stand_in.path}, whose tuning is not this machine's, because {error}")
+        return stand_in
+
+
+@contextlib.contextmanager
+def built_together(plans: Sequence[Plan], title: str) -> Iterator[list[Path]]:
+    """Libraries of the same targets, compiled side by side. They never enter the cache."""
+    cache, settings = Cache.current(), Settings.current(plans[0].signature.targets)
+    if compiling_is_forbidden():
+        raise BuildError(f"TBEGEN_NO_COMPILE forbids building {title}; unset it")
+    require_buildable(cache.root)
+    namespaces = [plan.manifest.namespace for plan in plans]
+    name = f"together-{short_digest(namespaces, settings)}"
+    with cache.locked(name):
+        runtimes = _runtimes(cache, plans[0].manifest.sources, plans[0].signature.targets)
+        with cache.workspace(name) as project:
+            _link_with(runtimes, plans, project, title, settings)
+            yield [project / "build" / f"{namespace}.so" for namespace in namespaces]
 
 
 def cached_libraries(cache: Cache) -> list[Built]:
@@ -99,14 +131,7 @@ def _compile(cache: Cache, plan: Plan, settings: Settings, folder: Path) -> Buil
     namespace = plan.manifest.namespace
     runtimes = _runtimes(cache, plan.manifest.sources, plan.signature.targets)
     with cache.workspace(folder.name) as project:
-        write_files(project, project_files([plan]))
-        (project / "prebuilt").mkdir()
-        for runtime in runtimes:
-            (project / "prebuilt" / runtime.artifact.name).symlink_to(runtime.artifact)
-        definitions = reuse_detection(runtimes[0].folder / _DETECTION, project)
-        definitions["TBEGEN_PREBUILT"] = project / "prebuilt"
-        run_build(project, namespace, settings, definitions)
-
+        _link_with(runtimes, [plan], project, namespace, settings)
         staged, library = project / namespace, f"{namespace}.so"
         (project / "build" / library).rename(staged / library)
         # The runtimes' logs hold what ptxas said of the kernels that all signatures share.
@@ -123,6 +148,19 @@ def _compile(cache: Cache, plan: Plan, settings: Settings, folder: Path) -> Buil
             torch=torch.__version__,
         )
     return Built(folder / library, plan.manifest, settings, compiler, torch.__version__)
+
+
+def _link_with(
+    runtimes: Sequence[Entry], plans: Sequence[Plan], project: Path, title: str, settings: Settings
+) -> None:
+    """Compile the plans in `project`, against runtimes that are compiled already."""
+    write_files(project, project_files(plans))
+    (project / "prebuilt").mkdir()
+    for runtime in runtimes:
+        (project / "prebuilt" / runtime.artifact.name).symlink_to(runtime.artifact)
+    definitions = reuse_detection(runtimes[0].folder / _DETECTION, project)
+    definitions["TBEGEN_PREBUILT"] = project / "prebuilt"
+    run_build(project, title, settings, definitions)
 
 
 def _runtimes(cache: Cache, sources: str, targets: Sequence[str]) -> list[Entry]:

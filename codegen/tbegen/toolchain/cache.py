@@ -2,6 +2,7 @@
 
     libraries/<sources>/<namespace>-<settings>/   a library, its sources, its log and entry.json
     runtimes/<group>-<key>/                       one group of csrc/, compiled
+    tuning/<target>-<model>.json                  what `tbegen tune` chose
     work/                                         builds that are running, or that failed
     locks/
 
@@ -58,6 +59,10 @@ class Cache:
     @property
     def runtimes(self) -> Path:
         return self.root / "runtimes"
+
+    @property
+    def tuning(self) -> Path:
+        return self.root / "tuning"
 
     def entries(self, parent: Path, pattern: str = "*") -> list[Entry]:
         """The entries whose record can be read. Their artifacts are not checked."""
@@ -122,6 +127,16 @@ class Cache:
             shutil.rmtree(folder)
         staged.rename(folder)
         return Entry(folder, record)
+
+    def store(self, path: Path, text: str) -> None:
+        """Replace a small file, whole or not at all."""
+        with self.locked(path.name), self.workspace(path.name) as folder:
+            with (folder / path.name).open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            self._make(path.parent)
+            (folder / path.name).replace(path)
 
     def clear(self) -> None:
         """Remove the entries and failed builds, and nothing else that the folder holds."""

@@ -1,11 +1,13 @@
 """The libraries that this process has loaded."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import re
 import struct
 import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from tbegen.errors import BuildError
 from tbegen.interrupts import uninterrupted
 from tbegen.spec import Signature
 from tbegen.toolchain import fakes
-from tbegen.toolchain.builder import Built, find_or_build
+from tbegen.toolchain.builder import Built, built_together, find_or_build
 from tbegen.toolchain.restore import restore_signature
 from tbegen.toolchain.settings import Settings
 
@@ -72,6 +74,26 @@ def library_for(plan: Plan) -> Library:
         library = _load(built.path)
         _from_cache.append(built)
         return library
+
+
+def load_together(plans: Sequence[Plan], title: str) -> list[Library]:
+    """These very plans' libraries, outside the cache. A module gets one only under `preferring`."""
+    if missing := [plan for plan in plans if plan.manifest.namespace not in _by_namespace]:
+        with built_together(missing, title) as paths, _lock:
+            for path in paths:
+                _load(path)
+    return [_by_namespace[plan.manifest.namespace] for plan in plans]
+
+
+@contextlib.contextmanager
+def preferring(library: Library) -> Iterator[None]:
+    """Modules that it can serve, and that are first used in this block, keep to this library."""
+    with _lock:
+        _chosen.insert(0, library)
+        try:
+            yield
+        finally:
+            _chosen.remove(library)
 
 
 @uninterrupted()

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 NO_NVCC = (
@@ -62,21 +63,45 @@ def cuda_architectures() -> tuple[str, ...]:
 
 @functools.cache
 def visible_gpus() -> tuple[str, ...]:
-    """Each GPU's compute capability. The driver is asked, because torch may be a CPU build."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return ()
-    count, device, major, minor = (ctypes.c_int() for _ in range(4))
-    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
-        return ()
-    capabilities = []
-    for index in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(device), index)
+    """Each GPU's compute capability."""
+    major, minor, capabilities = ctypes.c_int(), ctypes.c_int(), []
+    for driver, device in _devices():
         driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
         capabilities.append(f"{major.value}.{minor.value}")
     return tuple(capabilities)
+
+
+@functools.cache
+def gpu_model() -> str | None:
+    """The name of the first visible GPU."""
+    for driver, device in _devices():
+        name = ctypes.create_string_buffer(256)
+        driver.cuDeviceGetName(name, len(name), device)
+        return name.value.decode(errors="replace")
+    return None
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA release that the driver supports, if a GPU is visible."""
+    for driver, _ in _devices():
+        version = ctypes.c_int()
+        driver.cuDriverGetVersion(ctypes.byref(version))
+        return version.value // 1000, version.value % 1000 // 10
+    return None
+
+
+def _devices() -> Iterator[tuple[ctypes.CDLL, ctypes.c_int]]:
+    """The driver is asked, because torch may be a CPU build."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return
+    count, device = ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0:
+        for index in range(count.value):
+            driver.cuDeviceGet(ctypes.byref(device), index)
+            yield driver, device
 
 
 def _package_folders(name: str) -> list[Path]:

@@ -16,6 +16,8 @@ import torch
 from tbegen import resources
 from tbegen.errors import BuildError
 from tbegen.toolchain import tools
+from tbegen.toolchain.notices import warn_once
+from tbegen.toolchain.nvcc import require_suitable_nvcc
 from tbegen.toolchain.settings import Settings
 
 LOG = "build.log"
@@ -23,11 +25,6 @@ LOG = "build.log"
 # They would change a library without changing its key.
 _IGNORED_VARIABLES = ("CMAKE_BUILD_TYPE", "CMAKE_TOOLCHAIN_FILE", "LDFLAGS", "MAKEFLAGS")
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
-_DIAGNOSTIC = re.compile(
-    r"\berror\b *(#\S+ *)?:|\bfatal\b *:|undefined reference|multiple definition|cannot find -l"
-    r"|No space left on device",
-    re.IGNORECASE,
-)
 _display_in_use = threading.Lock()
 
 Advance = Callable[[int, int], None]
@@ -50,6 +47,7 @@ def run_build(
         **definitions,
     }
     if settings.architectures:
+        require_suitable_nvcc(settings.architectures)
         definitions["TBEGEN_NVCC"] = tools.nvcc()
         definitions["TBEGEN_CUDA_FLAGS"] = settings.cuda_flags
         definitions["TBEGEN_CUDA_ARCHITECTURES"] = ";".join(settings.architectures)
@@ -61,7 +59,7 @@ def run_build(
             if not _run(command, project, advance):
                 log = (project / LOG).read_text(encoding="utf-8", errors="replace")
                 raise BuildError(
-                    f"building {title} failed:\n{first_diagnostic(log)}\n"
+                    f"building {title} failed:\n{tools.first_diagnostic(log)}\n"
                     f"The whole log is {project / LOG}. `tbegen doctor` checks the tools."
                 )
 
@@ -80,21 +78,6 @@ def reuse_detection(folder: Path, project: Path) -> dict[str, object]:
     for path in (project / "build").rglob("*/"):
         path.chmod(0o755)  # copytree keeps the modes of a cache that was once read-only
     return {"CMAKE_PLATFORM_INFO_INITIALIZED": 1}
-
-
-def first_diagnostic(log: str) -> str:
-    lines = [line for line in log.splitlines() if line.strip() and not line.startswith("$ ")]
-    for index, line in enumerate(lines):
-        if _DIAGNOSTIC.search(line) and not line.startswith("CMake Error"):
-            return f"  {line.strip()[:500]}"
-        if line.startswith("CMake Error"):
-            rest = lines[index + 1 :]
-            # When CMake's trial of the compiler fails, the compiler's own words say more.
-            if found := next(filter(_DIAGNOSTIC.search, rest), None):
-                return f"  {found.strip()[:500]}"
-            end = next((n for n, text in enumerate(rest) if not text.startswith(" ")), len(rest))
-            return "\n".join(rest[: min(end, 8)] or [f"  {line}"])
-    return "\n".join(f"  {line[:500]}" for line in lines[-5:])
 
 
 def _run(command: Sequence[str], project: Path, advance: Advance) -> bool:
@@ -129,6 +112,8 @@ def _run(command: Sequence[str], project: Path, advance: Advance) -> bool:
 @contextlib.contextmanager
 def _display(title: str) -> Iterator[Advance]:
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if not on_terminal:
+        warn_once("compiling kernels, which can take a minute; later runs find them in the cache")
     if not (on_terminal and _display_in_use.acquire(blocking=False)):
         yield lambda done, total: None
         return

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import platform
 import re
@@ -67,6 +68,17 @@ def cpu_features() -> str:
     with Path("/proc/cpuinfo").open() as lines:
         listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return short_digest(*sorted(listed.partition(":")[2].split()))
+
+
+@functools.cache
+def cpu_model() -> str:
+    """With its numbers, since a virtual machine gives many generations one name."""
+    with Path("/proc/cpuinfo").open() as lines:
+        pairs = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        facts = {key.strip(): value.strip() for key, _, value in pairs}
+    keys = ("cpu family", "model", "CPU implementer", "CPU part")
+    numbers = [f"{key.split()[-1]} {facts[key]}" for key in keys if key in facts]
+    return ", ".join([facts.get("model name", platform.machine()), *numbers])
 
 
 def _word(variable: str, example: str) -> str:
