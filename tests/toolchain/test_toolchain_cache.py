@@ -20,6 +20,7 @@ from tbegen.optim import SGD
 from tbegen.toolchain import build, builder, project, settings
 from tbegen.toolchain.builder import find_or_build
 from tbegen.toolchain.cache import Cache
+from tbegen.toolchain.tuning import Choices, TuningFile
 
 # Appends a line to the file named by BUILDS whenever this process starts ninja.
 COUNT_BUILDS = """
@@ -74,6 +75,25 @@ def test_a_library_built_otherwise_is_no_hit(monkeypatch, change):
     change(monkeypatch)
     with pytest.raises(BuildError, match="TBEGEN_NO_COMPILE forbids"):
         find_or_build(plan(LOOKUP))
+
+
+def test_builds_follow_the_tuning_unless_they_cannot_compile(cache, monkeypatch, caplog):
+    file, wanted = TuningFile.of("cpu"), plan(LOOKUP)
+    untuned = build(plan(attrs.evolve(LOOKUP, dims=[4, 5])))
+    file.write(Choices({"kLookupPrefetchLines": 256}, ""))
+    for name, value in (("TBEGEN_NO_COMPILE", "1"), ("CXX", "absent-compiler")):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            assert find_or_build(wanted) == untuned
+        assert f"using {untuned.path}, whose tuning is not" in caplog.messages[-1]
+        assert name in caplog.messages[-1]
+
+    built = find_or_build(wanted)
+    assert "int kLookupPrefetchLines = 256;" in built.path.with_name("config.h").read_text()
+    monkeypatch.setenv("TBEGEN_NO_COMPILE", "1")
+    assert Path(python("-c", USE_LOOKUP)) == built.path == build(wanted).path
+    file.remove()
+    assert find_or_build(wanted) == untuned
 
 
 def test_eight_processes_build_once(cache, tmp_path):
@@ -253,9 +273,10 @@ def test_a_bad_environment_is_explained(tmp_path, monkeypatch, variable, value, 
         build(plan(LOOKUP))
 
 
-def test_progress_shows_on_a_terminal_only(cache, monkeypatch, capfd):
-    build(plan(LOOKUP))
-    assert capfd.readouterr() == ("", "")
+def test_a_terminal_shows_progress_and_elsewhere_one_line_is_logged(cache, monkeypatch):
+    (line,) = start("-c", USE_LOOKUP).communicate()[1].splitlines()
+    assert line.startswith("tbegen: compiling kernels")
+    assert start("-c", USE_LOOKUP).communicate()[1] == ""
 
     screen, terminal = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")

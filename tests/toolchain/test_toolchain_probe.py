@@ -4,8 +4,11 @@ import sys
 import pytest
 from toolchain_support import run
 
+from tbegen import Signature
+from tbegen.cli import main
+from tbegen.compiler import plan
 from tbegen.errors import BuildError
-from tbegen.toolchain import find_nvcc, probe, tools
+from tbegen.toolchain import build, find_nvcc, probe, tools
 from tbegen.toolchain.settings import Settings
 
 DRIVER = """
@@ -13,11 +16,21 @@ extern "C" {
 int cuInit(unsigned) { return 0; }
 int cuDeviceGetCount(int* count) { *count = 2; return 0; }
 int cuDeviceGet(int* device, int index) { *device = index + 7; return 0; }
+int cuDriverGetVersion(int* version) { *version = 12040; return 0; }
+int cuDeviceGetName(char* name, int size, int device) {
+  return __builtin_snprintf(name, size, "GPU %d", device) < 0;
+}
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   *value = attribute == 75 ? device + 1 : attribute == 76 && device == 7 ? 6 : 0;
   return 0;
 }
 }
+"""
+NVCC = """#!/bin/sh
+case $1 in
+  --version) echo 'Cuda compilation tools, release 13.1, V13.1.80' ;;
+  --list-gpu-code) printf 'sm_%s\\n' 75 80 86 100 90 ;;
+esac
 """
 
 
@@ -59,6 +72,38 @@ def test_gpus_are_read_from_the_driver(tmp_path, monkeypatch):
     driver = ctypes.CDLL(tmp_path / "driver.so")
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
     assert probe.visible_gpus.__wrapped__() == ("8.6", "9.0")
+    assert (probe.gpu_model.__wrapped__(), probe.driver_version()) == ("GPU 7", (12, 4))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "listed", "message"),
+    [
+        ("9.0", (13, 1), "", None),
+        ("9.0", (13, 0), "9.0a", None),
+        ("8.6", (13, 0), "8.0", None),
+        ("9.0", (13, 2), "8.0+PTX", None),
+        ("9.0", (13, 0), "8.0+PTX", "cannot compile its PTX; add 9.0 to TORCH_CUDA_ARCH_LIST"),
+        ("9.0", (12, 8), "", "which supports CUDA 12.8; point CUDA_HOME at a CUDA 12 toolkit"),
+        ("7.0", (13, 1), "", "sm_70, only for GPUs from sm_75 to sm_100; point CUDA_HOME at an "),
+        ("12.0", (13, 1), "", "sm_100; point CUDA_HOME at a newer CUDA toolkit"),
+    ],
+)
+def test_nvcc_must_suit_the_gpu_and_its_driver(
+    tmp_path, monkeypatch, capsys, gpu, driver, listed, message
+):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").write_text(NVCC)
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("TBEGEN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    monkeypatch.setattr(probe, "visible_gpus", lambda: (gpu,))
+    monkeypatch.setattr(probe, "driver_version", lambda: driver)
+    assert main(["doctor"]) == bool(message)
+    if message:
+        assert message in capsys.readouterr().out
+        with pytest.raises(BuildError, match=f"nvcc 13.1 .*{message}"):
+            build(plan(Signature(None, dims=[4], targets=["cuda"])))
 
 
 def test_a_bad_architecture_is_refused_only_where_it_matters(monkeypatch):
