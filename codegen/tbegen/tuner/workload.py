@@ -8,9 +8,10 @@ import torch
 from tbegen.benchmark.peak import require_room
 from tbegen.compiler import Plan
 from tbegen.compiler.plan import Width
-from tbegen.nn import QuantizedEmbedding, TableBatchedEmbedding, memory, row_codec
+from tbegen.nn import QuantizedEmbedding, TableBatchedEmbedding, memory
 from tbegen.spec import Table
 from tbegen.spec.validation import dtype_name
+from tbegen.verify.quantized import random_rows
 
 Module = TableBatchedEmbedding | QuantizedEmbedding
 
@@ -83,8 +84,7 @@ class Workload:
             keywords |= {"dtype": signature.dtype}
             keywords |= {"stochastic_rounding": signature.stochastic_rounding}
             return TableBatchedEmbedding(tables, signature.optimizer, **keywords)
-        floats = torch.randn(min(self.rows, 1021), dim, device=self.device)
-        sample = row_codec.quantize(floats, row_format, "sample", None)
+        sample = random_rows(row_format, dim, padding=0).to(self.device)
         picks = torch.arange(self.rows, device=self.device) % len(sample)
         rows = [memory.allocate((self.rows, row_bytes), torch.uint8, self.device) for _ in tables]
         rows = [torch.index_select(sample, 0, picks, out=each) for each in rows]

@@ -28,7 +28,7 @@ class QuantizedTrial(Trial):
         for name, dim in signature.formats:
             self._tables += [Table(_ROWS, dim), Table(2 * _ROWS, dim, padding_idx=3)]
             formats += [name, name]
-            rows += [_random_rows(row_format(name), dim, padding) for padding in (0, 16)]
+            rows += [random_rows(row_format(name), dim, padding) for padding in (0, 16)]
             remappings += [None, torch.randint(-_ROWS // 2, _ROWS, (2 * _ROWS,)).clamp(min=-1)]
         self._features = [0, *reversed(range(len(self._tables)))]
         self._module = QuantizedEmbedding(
@@ -55,7 +55,7 @@ class QuantizedTrial(Trial):
             )
 
 
-def _random_rows(row_format: RowFormat, dim: int, padding: int) -> torch.Tensor:
+def random_rows(row_format: RowFormat, dim: int, padding: int) -> torch.Tensor:
     """Any codes, beside floats that are finite and of many sizes."""
     data = torch.randint(256, (_ROWS, row_format.row_bytes(dim) + padding), dtype=torch.uint8)
     count = dim if row_format.kind == "float" else row_format.header_bytes // 2
