@@ -8,6 +8,7 @@ import pytest
 
 from tbegen import resources
 from tbegen.toolchain.tuning import VALUES, defaults
+from tbegen.tuner import report
 from tbegen.tuner.search import Heat, Outcome
 from tbegen.tuner.variants import knobs_for, variants_for
 from tbegen.tuner.verdict import judge
@@ -79,6 +80,15 @@ def test_each_knob_takes_its_best_setting_and_the_second_race_decides():
     assert Outcome(knobs, [first, heat((finalist, 6, 7))]).chosen == finalist
     assert Outcome(knobs, [first, heat((finalist, 10, 7))]).chosen == update
     assert Outcome(knobs, [heat((finalist, 10, 11))]).chosen == {}
+
+
+@pytest.mark.parametrize(("twin", "warns"), [(10.1, False), (12, True)])
+def test_the_report_gives_the_gain_and_warns_of_much_noise(capsys, twin, warns):
+    times = {("case", "lookup"): [rounds(10), rounds(twin), rounds(8)]}
+    report.show(Outcome(knobs_for("cuda", ["lookup"]), [Heat([{"kIdsForWarp": 32}], times)]))
+    printed = capsys.readouterr().out
+    assert re.search(r"lookup +kIdsForWarp=32 +\+25.0% .* wins", printed)
+    assert ("Noise hides gains below 20%" in printed) == warns
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
