@@ -27,6 +27,22 @@ def test_an_id_is_admitted_at_its_nth_sighting(backend, kind, tmp_path):
     assert torch.equal(kv.read(0, torch.tensor([1])), at_once.read(0, torch.tensor([1])))
 
 
+@stores
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("policy", [{"max_rows": 60}, {"admit_after": 2, "max_age": 2}], ids=str)
+def test_an_evaluation_changes_nothing(policy, mode, kind, tmp_path):
+    kv, twin = (
+        module(store_of(kind, tmp_path), policy, evict_every=2),
+        module(None, policy, evict_every=2),
+    )
+    for step in range(6):
+        for each in (kv, twin):
+            train(each, [step])
+        with mode():
+            kv(IDS, torch.tensor([0, 300, 600, 600]))
+        assert contents(kv) == contents(twin)
+
+
 def test_ids_that_come_once_take_bounded_memory():
     kv = module(policy={"admit_after": 2, "candidates": 1024})
     sizes = []
@@ -35,6 +51,14 @@ def test_ids_that_come_once_take_bounded_memory():
         sizes.append(kv.stats()["bytes"])
     assert kv.stats()["rows"] == 1
     assert sizes[-1] == sizes[2]
+
+
+def test_candidates_take_memory_as_they_come():
+    kv = module(policy={"admit_after": 2})
+    touch(kv, range(1000))
+    assert kv.stats()["tables"]["user"]["bytes"] < 1 << 20
+    touch(kv, range(500, 1500))
+    assert trained(kv, range(1500)) == set(range(500, 1000))
 
 
 def model_of(policy, steps, evict_every):

@@ -9,13 +9,13 @@ import atexit
 import contextlib
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from tbegen import forks
 from tbegen.compiler import Plan
 from tbegen.interrupts import uninterrupted
 from tbegen.kv import native
@@ -67,7 +67,7 @@ class KeyValueEngine:
         self.evicted = 0
         self.last_saved: str | None = None
         self.is_half_loaded = False
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock()
         self._evict_every = evict_every
         self._evicts = any(table.max_rows or table.max_age or table.min_count for table in tables)
         self._held: list[_Held] = []
@@ -106,7 +106,8 @@ class KeyValueEngine:
             if len(self._held) >= _MOST_HELD:
                 self._release()
             # A lookup inside a backward is a checkpoint's recomputation, and no new sighting.
-            is_sighting = self.is_training and torch._C._current_graph_task_id() == -1
+            can_train = self.is_training and self.keeps_graph
+            is_sighting = can_train and torch._C._current_graph_task_id() == -1
             must_hold = self.keeps_graph or bool(self._held)
             try:
                 placed = self._acquire(batch, native.TRAIN if is_sighting else native.READ)
@@ -142,6 +143,14 @@ class KeyValueEngine:
     def wait(self) -> None:
         with self.settled(release=True):
             self.store.flush(*self.clock)
+
+    def set_frozen(self, table: int, frozen: bool) -> None:
+        with self.lock:
+            self._require_usable()
+            # Settling visits every table, and is needed only for what the last step left to do.
+            is_behind = self._is_updating or self._expiry_is_due
+            with self.settled() if is_behind else contextlib.nullcontext():
+                (self.frozen.add if frozen else self.frozen.discard)(table)
 
     def prefetch(self, batch: Batch) -> None:
         with self.lock:

@@ -8,14 +8,21 @@ from torch._compile import _disable_dynamo
 
 from tbegen.nn import arguments, memory, traced
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.nn.parameters import TableParameters, holders
+from tbegen.nn.parameters import TableParameters, holder_of, holders
 from tbegen.nn.quantized import QuantizedEmbedding
 from tbegen.nn.sparse_gradient import sparse_lookup
 from tbegen.nn.stored import StoredTables
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.engine import Batch, Storage
+from tbegen.spec.table import TableIndex
 
 _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
+
+_is_exporting = torch.compiler.is_exporting
+if torch.__version__ < "2.13":  # where that may answer True under torch.compile too
+
+    def _is_exporting() -> bool:
+        return torch.compiler._is_exporting_flag
 
 
 class TableBatchedEmbedding(StoredTables):
@@ -58,6 +65,7 @@ class TableBatchedEmbedding(StoredTables):
         plan = self._plan(signature, device)
         self.optimizer = None if optimizer is None else FusedOptimizer(optimizer)
         self._frozen = set()
+        self._index_of = TableIndex(table.name for table in named)
         self._first_seed = memory.draw_seed()
 
         weights = [memory.allocate((table.rows, table.dim), dtype, device) for table in named]
@@ -144,8 +152,7 @@ class TableBatchedEmbedding(StoredTables):
 
     def _trace(self, batch: Batch) -> torch.Tensor:
         output: torch.Tensor
-        # Some torch versions answer is_exporting() with True under torch.compile too.
-        exporting = torch.compiler._is_exporting_flag or self._is_meta
+        exporting = _is_exporting() or self._is_meta
         if self.tables is None and not exporting:
             anchor = self._anchor if torch.is_grad_enabled() else None
             output, _ = traced.fused_lookup(anchor, self._handle, *batch, self._layout)
@@ -162,11 +169,9 @@ class TableBatchedEmbedding(StoredTables):
             output = self._look_up_uncompiled(batch)
         return output
 
-    def _index_of(self, table: str | int) -> int:
-        return arguments.table_index([each.name for each in self._engine.storage.tables], table)
-
     def _set_frozen(self, index: int, frozen: bool) -> None:
         (self._frozen.add if frozen else self._frozen.discard)(index)
         if self.tables is not None:
-            weight = holders(self.tables)[index].weight.requires_grad_(not frozen)
+            table = self._engine.storage.tables[index]
+            weight = holder_of(self.tables, index, table).weight.requires_grad_(not frozen)
             weight.grad = None if frozen else weight.grad

@@ -6,13 +6,13 @@ import functools
 import os
 import re
 import struct
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tbegen import forks
 from tbegen.compiler import Manifest, Plan
 from tbegen.compiler.manifest import INTERFACE
 from tbegen.errors import BuildError
@@ -20,6 +20,7 @@ from tbegen.interrupts import uninterrupted
 from tbegen.spec import Signature
 from tbegen.toolchain import fakes
 from tbegen.toolchain.builder import Built, built_together, find_or_build
+from tbegen.toolchain.loader_errors import cxx_runtime_remedy
 from tbegen.toolchain.restore import restore_signature
 from tbegen.toolchain.settings import Settings
 
@@ -45,7 +46,7 @@ class Library:
         return f"<tbegen library {self.namespace} from {self.path}>"
 
 
-_lock = threading.RLock()
+_lock = forks.new_lock()
 _by_namespace: dict[str, Library] = {}
 _chosen: list[Library] = []  # by calls of `load`, latest first
 _from_cache: list[Built] = []
@@ -167,8 +168,10 @@ def _open(path: Path, data: bytes) -> None:
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
+        if remedy := cxx_runtime_remedy(cause := error.__cause__ or error):
+            raise BuildError(f"cannot load {path}: {cause}; {remedy}") from None
         raise BuildError(
             f"{path} was built with torch {built_with} and cannot be loaded under torch "
-            f"{torch.__version__}: {error.__cause__ or error}; on this machine and with this "
+            f"{torch.__version__}: {cause}; on this machine and with this "
             f"torch, run `tbegen cache clear` if it is a cached library, and {_REBUILD}"
         ) from None
