@@ -70,6 +70,7 @@ BatchArgs describe_batch(const Context& context, const Batch& batch) {
                  batch.offsets,
                  batch.sample_weights,
                  batch.values,
+                 batch.value_count,
                  int(batch.ids),
                  int(batch.bags),
                  context.descriptors.tables,

@@ -33,7 +33,7 @@ struct Gradient {
   using Row = Pack<typename Config::Output, W::kVector>;
   // The tuning counts rows of up to 16 bytes a lane.
   static constexpr int kInFlight =
-      Aligned ? greater(Config::CudaTuning::kUpdateRows * 4 / greater(Row::kWords, 4), 1) : 1;
+      greater(Config::CudaTuning::kUpdateRows * (Aligned ? 4 : 2) / greater(Row::kWords, 4), 1);
 
   const typename Config::Output* columns;
 

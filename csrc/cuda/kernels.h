@@ -51,6 +51,7 @@ struct BatchArgs {
   IdArray offsets;
   const float* sample_weights;
   void* values;
+  int64_t value_count;
   int ids;
   int bags;
   const DeviceTable* tables;

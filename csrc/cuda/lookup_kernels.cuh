@@ -1,5 +1,5 @@
 // The CUDA lookup and its per-sample weights' gradient. A warp gives each feature that feature's
-// own number of lanes for a row, so mixed widths fill their warps in one launch.
+// own number of lanes for a row, so mixed widths take one launch.
 #pragma once
 
 #include <algorithm>

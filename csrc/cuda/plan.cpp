@@ -35,17 +35,15 @@ void Plan::place(Carver& carver) {
   work_.arrivals = carver.take<int>(ids / kSlice + 1);
 }
 
-void Plan::list(const Context& context, const std::vector<BatchArgs>& batches,
-                const std::vector<int64_t>& value_counts) const {
+void Plan::list(const Context& context, const std::vector<BatchArgs>& batches) const {
   check(cudaMemsetAsync(work_.state, 0, sizeof(StepState), context.stream), "begin a plan");
   int first_entry = 0;
   int64_t first_source = 0;
-  for (size_t b = 0; b < batches.size(); ++b) {
-    BatchArgs batch = batches[b];
+  for (BatchArgs batch : batches) {
     batch.sink.dropped = &work_.state->dropped;
     launch_collect(context, batch, entries_, first_entry, uint32_t(first_source));
     first_entry += batch.ids;
-    first_source += gradient_room(value_counts[b]);
+    first_source += gradient_room(batch.value_count);
   }
 }
 

@@ -66,9 +66,8 @@ class Plan {
   void place(Carver&);
 
   // Checks the batches and lists their ids, on the context's stream. Nothing after this reads the
-  // caller's ids. `value_counts` has the size of each batch's gradient.
-  void list(const Context&, const std::vector<BatchArgs>&,
-            const std::vector<int64_t>& value_counts) const;
+  // caller's ids.
+  void list(const Context&, const std::vector<BatchArgs>&) const;
 
   void sort(cudaStream_t) const;
 

@@ -85,9 +85,10 @@ class SyncChannel : public Channel {
     const std::lock_guard lock(mutex_);
     const Context context = context_for(call, set);
     Workspace* const workspace = batch.ticket && plans_ahead_ ? &workspaces_.take(call) : nullptr;
-    if (workspace) workspace->list(call, context, &batch, 1);
+    const BatchArgs described = describe_batch(context, batch);
+    if (workspace) workspace->list(call, context, {described});
     follow_updates(call);
-    launch_forward(context, describe_batch(context, batch), skipped);
+    launch_forward(context, described, skipped);
     if (workspace) {
       workspace->sort((call.is_capturing ? captured_planner_ : planner_).get());
       workspace->ticket = batch.ticket;
@@ -137,16 +138,18 @@ class SyncChannel : public Channel {
   void run_update(Call& call, const Update& update, cudaStream_t stream) {
     const Step& step = update.step;
     const Context context = context_for(call, *update.tables);
-    // Several lookups are sorted together, so their own plans would be wasted.
-    plans_ahead_ = step.batches.size() == 1;
+    // The next step is likely to be the same, and these could not use their lookups' plans.
+    plans_ahead_ = step.batches.size() == 1 && step.batches[0].ticket;
     Workspace* workspace = workspaces_.claim(call, step);
     if (!workspace) {
       workspace = &workspaces_.take(call);
-      workspace->list(call, context, step.batches.data(), step.batches.size());
+      std::vector<BatchArgs> described;
+      for (const Batch& batch : step.batches) described.push_back(describe_batch(context, batch));
+      workspace->list(call, context, described);
     }
     workspace->begin(context, step, stream != call.stream);
     workspace->finish(stream);
-    workspaces_.give_back(call, *workspace);
+    workspaces_.give_back(call, step, *workspace);
   }
 
   const Device device_;

@@ -1,7 +1,5 @@
 #include "torch/cuda_workspace.h"
 
-#include "cuda/describe.h"
-
 namespace tbegen::cuda {
 namespace {
 
@@ -9,14 +7,9 @@ constexpr int kMostPlans = 4;
 
 }  // namespace
 
-void Workspace::list(Call& call, const Context& context, const Batch* batches, size_t count) {
-  std::vector<BatchArgs> described;
-  std::vector<int64_t> value_counts;
-  for (const Batch* batch = batches; batch < batches + count; ++batch) {
-    described.push_back(describe_batch(context, *batch));
-    value_counts.push_back(value_count_ = batch->value_count);
-  }
-  launch_.emplace(context, described);
+void Workspace::list(Call& call, const Context& context, const std::vector<BatchArgs>& batches) {
+  launch_.emplace(context, batches);
+  value_count_ = batches.empty() ? 0 : batches[0].value_count;
   is_sorted_ = false;
 
   Carver needed;
@@ -37,7 +30,7 @@ void Workspace::list(Call& call, const Context& context, const Batch* batches, s
   launch_->place(carver);
   platform::mark_uninitialised(flags_ + flag_bytes, needed.bytes() - flag_bytes, call.stream);
 
-  launch_->plan().list(context, described, value_counts);
+  launch_->plan().list(context, batches);
   read_.set(call.stream);
 }
 
@@ -121,10 +114,15 @@ Workspace* Workspaces::claim(const Call& call, const Step& step) {
   return found;
 }
 
-void Workspaces::give_back(Call& call, Workspace& workspace) {
-  if (!workspace.capture) return;
-  workspace.give_up_memory(call);
-  workspaces_.remove_if([&](const Workspace& other) { return &other == &workspace; });
+void Workspaces::give_back(Call& call, const Step& step, Workspace& used) {
+  int64_t ticket = 0;
+  for (const Batch& batch : step.batches) ticket = std::max(ticket, batch.ticket);
+  for (auto w = workspaces_.begin(); w != workspaces_.end();) {
+    const bool stays =
+        &*w == &used ? !call.is_capturing : w->capture != call.capture || w->ticket > ticket;
+    if (!stays) w->give_up_memory(call);
+    w = stays ? std::next(w) : workspaces_.erase(w);
+  }
 }
 
 void Workspaces::forget_plans() {

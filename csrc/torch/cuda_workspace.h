@@ -13,7 +13,7 @@ namespace tbegen::cuda {
 class Workspace {
  public:
   // Reads the ids, on the call's stream.
-  void list(Call&, const Context&, const Batch* batches, size_t count);
+  void list(Call&, const Context&, const std::vector<BatchArgs>&);
   void sort(cudaStream_t);
   // As `UpdateLaunch::begin`.
   void begin(const Context&, const Step&, bool copy_gradient);
@@ -56,7 +56,9 @@ class Workspaces {
   Workspace& take(const Call&);
   // The workspace in which the step's lookup left its plan, or null. No plan is found twice.
   Workspace* claim(const Call&, const Step&);
-  void give_back(Call&, Workspace&);
+  // After the step's update. Frees the others that are idle, or whose lookups came before the
+  // step's and so have most likely been abandoned.
+  void give_back(Call&, const Step&, Workspace&);
   void forget_plans();
 
  private:

@@ -222,6 +222,38 @@ def test_a_lookup_and_its_backward_in_two_graphs(backend, kit):
 
 @KITS
 @ON_A_GPU
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_a_capture_while_the_warm_up_s_output_lives_on_another_stream(backend, kit):
+    module, twin, inputs, grad, stream = warmed_up(kit, backend)
+    with torch.cuda.stream(stream):
+        output = inputs.into(module)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = inputs.into(module)
+        output.backward(grad)
+    for _ in range(2):
+        graph.replay()
+        inputs.into(twin).backward(grad)
+    assert_same(snapshot(module), snapshot(twin))
+
+
+@KITS
+@ON_A_GPU
+def test_abandoned_plans_are_freed_by_the_next_step(backend, kit):
+    module, inputs = kit.module(backend, TABLES), random_inputs(backend, TABLES, size=5000)
+    for _ in range(2):
+        train(module, inputs)
+    before = torch.cuda.memory_allocated()
+    for _ in range(6):
+        inputs.into(module)
+    assert torch.cuda.memory_allocated() > before
+    train(module, inputs)
+    train(module, inputs)
+    assert torch.cuda.memory_allocated() <= before
+
+
+@KITS
+@ON_A_GPU
 def test_a_graph_of_several_steps_between_eager_ones_of_other_sizes(backend, kit):
     module, twin, inputs, grad, stream = warmed_up(kit, backend)
 
@@ -250,6 +282,8 @@ def test_a_graph_of_several_steps_between_eager_ones_of_other_sizes(backend, kit
 def test_the_update_waits_for_a_gradient_that_is_late_on_another_stream(backend, kit):
     module, twin, inputs, grad, stream = warmed_up(kit, backend)
     busy = torch.ones(4096, 4096, device="cuda")
+    # This keeps autograd's last node on the default stream, so that it orders nothing by itself.
+    outputs = [inputs.into(module)]
 
     def late(arrived):
         return arrived * ((busy @ busy @ busy)[0, 0] / 4096**2)
@@ -257,8 +291,8 @@ def test_the_update_waits_for_a_gradient_that_is_late_on_another_stream(backend,
     for _ in range(3):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            output = inputs.into(module)
-        output.register_hook(late)
-        output.backward(grad)
+            outputs.append(inputs.into(module))
+        outputs[-1].register_hook(late)
+        outputs[-1].backward(grad)
         inputs.into(twin).backward(grad)
     assert_same(snapshot(module), snapshot(twin))

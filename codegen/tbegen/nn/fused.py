@@ -146,7 +146,11 @@ class _Function(torch.autograd.Function):
         if ctx.ticket:
             batch = TrainingBatch.of(batch, ctx.ticket)
         fused.stepper.stash_quickly(ctx, batch, grad)
-        return None, weights_grad, None, None
+        # The anchor's node may be a warm-up's, on a stream that joins a capture only if a gradient
+        # goes to it. Nothing reads the value.
+        capturing = grad.is_cuda and torch.cuda.is_current_stream_capturing()
+        anchor_grad = torch.empty_like(fused.stepper.anchor) if capturing else None
+        return anchor_grad, weights_grad, None, None
 
 
 # Function.apply only adds support for torch.func, at a cost that a small batch would feel.
