@@ -1,6 +1,6 @@
 #include "cpu/collect.h"
 
-#include "cpu/simd.h"
+#include "cpu/prefetch.h"
 
 namespace tbegen::cpu {
 namespace {
@@ -10,7 +10,7 @@ void pack_row(const void* source, int64_t offset, float* to, int dim, float scal
   const Value* const from = static_cast<const Value*>(source) + offset;
   int column = 0;
   for (; column + kLanes <= dim; column += kLanes) {
-    prefetch_row<1>(from, ahead + column);
+    prefetch<1>(uintptr_t(from) + (ahead + column) * sizeof(Value));
     store<kLanes>(to + column, load<kLanes>(from + column) * scale);
   }
   for (; column < dim; ++column) to[column] = load<1>(from + column)[0] * scale;

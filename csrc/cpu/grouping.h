@@ -1,65 +1,57 @@
 // Brings each row's entries together, keeping their order.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 
-#include "cpu/kernels.h"
+#include "cpu/hot_rows.h"
 
 namespace tbegen::cpu {
-
-constexpr int kMaxBucketBits = 8;
-
-// How a table's rows are spread over buckets. A row's high bits are mixed with a hash of its low
-// ones, because real ids cluster. Within a bucket the low bits then tell rows apart, so only they
-// need sorting.
-class Bucketing {
- public:
-  Bucketing() = default;
-  Bucketing(uint32_t rows, int bucket_bits)
-      : bucket_bits_(bucket_bits), low_bits_(bit_width(rows - 1)) {
-    low_bits_ = std::max(low_bits_ - bucket_bits, std::min(low_bits_, kNeighbourBits));
-  }
-
-  uint32_t buckets() const { return 1u << bucket_bits_; }
-  int low_bits() const { return low_bits_; }
-
-  // Needs two buckets or more.
-  TBEGEN_INLINE uint32_t operator()(uint32_t row) const {
-    const uint32_t high = row >> low_bits_, low = row - (high << low_bits_);
-    return high ^ (low >> kNeighbourBits) * 0x9E3779B9u >> (32 - bucket_bits_);
-  }
-
- private:
-  // Neighbours stay together, so that two threads do not write one cache line of per-row state.
-  static constexpr int kNeighbourBits = 4;
-
-  int bucket_bits_ = 0;
-  int low_bits_ = 0;
-};
-
-// Copies `entries` to `out` bucket by bucket. `starts` gets each bucket's start, and the end.
-void partition(const Entry* entries, uint32_t count, Bucketing, Entry* out, uint32_t* starts);
 
 struct EntryRange {
   const Entry* begin;
   const Entry* end;
 };
 
-// One task's memory. Each array has room for the entries, the lookahead and one more.
-struct SortSpace {
-  Entry* entries[2];
-  uint32_t* run_starts;
-};
+// Copies `entries` to `out + first` bucket by bucket, hot rows' last. `starts` gets each bucket's
+// start in `out`, and the end.
+void partition(EntryRange entries, Bucketing, const HotRows&, Entry* out, uint32_t first,
+               uint32_t* starts);
 
-struct Runs {
+// A bucket has a range of entries in each piece.
+struct BucketEntries {
   const Entry* entries;
-  int64_t count;
+  const uint32_t* starts;
+  size_t stride;  // from one piece's starts to the next's
+  size_t pieces;
+
+  EntryRange operator[](size_t piece) const {
+    return {entries + starts[piece * stride], entries + starts[piece * stride + 1]};
+  }
 };
 
-// Sorts the ranges' `count` entries, at least one, by their rows' low `row_bits` bits. Fills
-// `space.run_starts`, and pads both results for the lookahead.
-Runs sort_into_runs(const EntryRange* ranges, size_t range_count, uint32_t count, int row_bits,
-                    SortSpace space);
+// How many entries of scratch the functions below need for `count`. Whole cache lines.
+constexpr int64_t room_for(int64_t count) {
+  return ceil_div<int64_t>(2 * count + count / 2 + 5 * kLookahead, 8) * 8;
+}
+
+// A bucket's rows, as the update kernel takes them. Each list is padded for the lookahead. Rows
+// seen once are apart, because a loop over both kinds would mispredict at most rows.
+struct Groups {
+  Entry* singles;
+  uint32_t single_count;
+  Entry* runs;
+  uint32_t run_count;
+  Entry* repeats;
+  Entry* spare;  // room for the singles
+};
+
+// Groups `count` entries, at least one, whose rows differ in their low `row_bits` bits.
+Groups group(BucketEntries, uint32_t count, int row_bits, Entry* room);
+
+// Puts the singles nearly in the order of their sources, so that they read a gradient once through.
+void order_singles(Groups&, uint32_t sources);
+
+// Copies a bucket's entries from `begin` on to `room`, and pads them.
+void copy_entries(BucketEntries, uint32_t begin, uint32_t count, Entry* room);
 
 }  // namespace tbegen::cpu

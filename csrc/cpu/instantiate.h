@@ -30,11 +30,14 @@ constexpr int kRequiredFeatures = 0
 
 template <class Config, int Dim>
 constexpr WidthKernels width_kernels() {
-  WidthKernels kernels{forward<Config, Dim>, nullptr, nullptr};
+  WidthKernels kernels{forward<Config, Dim>, nullptr, nullptr, nullptr};
   if constexpr (Config::kPooling != Pooling::kNone) {
     kernels.sample_weight_gradient = sample_weight_gradient<Config, Dim>;
   }
-  if constexpr (!std::is_void_v<typename Config::Optimizer>) kernels.update = update<Config, Dim>;
+  if constexpr (!std::is_void_v<typename Config::Optimizer>) {
+    kernels.update = update<Config, Dim>;
+    kernels.sum_each_slice = sum_each_slice<Config, Dim>;
+  }
   return kernels;
 }
 

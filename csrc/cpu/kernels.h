@@ -9,6 +9,8 @@ namespace tbegen::cpu {
 struct Span {
   int64_t bag_begin, bag_end;
   int64_t id_begin, id_end;
+
+  int64_t ids() const { return id_end - id_begin; }
 };
 
 struct LookupArgs {
@@ -46,17 +48,27 @@ struct WeightedSource {
   float weight;
 };
 
-// Kernels look this far past the last entry and run, to prefetch without a test.
+// Kernels look this far past the last entry of a list, to prefetch without a test.
 constexpr int kLookahead = 64;
+
+// A row's occurrences are summed in slices of this many, which keeps its rounding error small.
+constexpr uint32_t kSlice = 256;
+
+// What entries' sources stand for.
+struct Gradients {
+  const float* rows;
+  int64_t stride;
+  const WeightedSource* weighted;  // or null
+};
 
 struct UpdateArgs {
   const Table* table;
-  const Entry* entries;        // grouped by row, each row's in their original order
-  const uint32_t* run_starts;  // where each row's entries begin
-  int64_t runs;
-  const float* grad;
-  int64_t grad_stride;
-  const WeightedSource* weighted;  // or null
+  // An entry for each row. Without `repeats`, that is its only occurrence. With them, its source is
+  // where its occurrences among them end, and the next row's begin.
+  const Entry* rows;
+  uint32_t count;
+  const Entry* repeats;
+  Gradients gradients;
   const void* scalars;
   uint64_t step_key;
 };
@@ -65,6 +77,7 @@ struct WidthKernels {
   int64_t (*forward)(const LookupArgs&);
   int64_t (*sample_weight_gradient)(const LookupArgs&);
   void (*update)(const UpdateArgs&);
+  void (*sum_each_slice)(const Gradients&, const Entry* entries, uint32_t count, float* sums);
 };
 
 // Instruction sets that a build may assume: X(bit, name).

@@ -15,7 +15,7 @@ constexpr int kTasksPerThread = 16;
 constexpr int64_t kCachedValues = 1 << 20;
 
 int64_t work_of(Span span, const Table& table) {
-  return (span.id_end - span.id_begin + span.bag_end - span.bag_begin) * (table.dim + 16);
+  return (span.ids() + span.bag_end - span.bag_begin) * (table.dim + 16);
 }
 
 int64_t run(const Context& context, const Batch& batch, Kernel kernel, float* result) {
@@ -36,7 +36,10 @@ int64_t run(const Context& context, const Batch& batch, Kernel kernel, float* re
   const bool pooled = context.library.pooling != Pooling::kNone;
   std::atomic<int64_t> skipped{0};
   std::atomic<bool> failed{false};
-  each_task_in_stretches(threads, spans.size(), [&](size_t task, int) {
+  const auto ends = stretch_ends(threads, spans.size(), [&](size_t task) {
+    return cost(spans[task].ids(), whole[segments[task]].ids(), table_of(segments[task]));
+  });
+  each_task_in_stretches(ends, [&](size_t task, int) {
     const Span span = spans[task];
     const Segment& segment = batch.segments[segments[task]];
     const Table& table = context.tables[segment.table];

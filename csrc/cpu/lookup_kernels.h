@@ -20,24 +20,35 @@ class RowReader {
         indices_(args.indices),
         rows_(args.table->rows),
         padding_(args.table->padding),
-        prefetch_end_(is_cached() ? 0 : args.span.id_end - kAhead) {
-    const int64_t first = args.span.id_begin, end = std::min(first + kAhead, args.span.id_end);
-    for (int64_t i = first; i < end && !is_cached(); ++i) prefetch(i);
+        last_(args.span.id_end - 1),
+        ahead_(args.span.id_begin, stays_cached(args.span) ? 0 : args.span.id_end) {
+    ahead_.start([&](int64_t i) TBEGEN_LAMBDA { prefetch_id(i); });
   }
 
-  // Calls f(position, row) for each id that counts, and returns their number.
+  // Calls f(position, read) for each id that counts, and returns their number. read(v, lanes) gives
+  // a vector of the id's row.
   template <class F>
   TBEGEN_INLINE int64_t each_row(int64_t begin, int64_t end, F&& f) {
     int64_t counted = end - begin;
     for (int64_t i = begin; i < end; ++i) {
-      if (i < prefetch_end_) prefetch(i + kAhead);
+      [[maybe_unused]] uintptr_t later = 0;
+      if constexpr (kLineByLine) {
+        later = source_.address(indices_[std::min(i + Ahead::kRows, last_)]);
+        prefetch_row_end<Source::kBytes, kLevel>(later);
+      } else {
+        ahead_.advance(i, [&](int64_t j) TBEGEN_LAMBDA { prefetch_id(j); });
+      }
       const uint64_t id = indices_[i];
       if (__builtin_expect(id >= rows_ || id == padding_, 0) && !source_.is_pruned_id(id)) {
         bad_ids_ += id >= rows_;
         --counted;
         continue;
       }
-      f(i, source_[id]);
+      const auto row = source_[id];
+      f(i, [&](int v, auto lanes) TBEGEN_LAMBDA {
+        if constexpr (kLineByLine) prefetch_line_of<Weight, kLevel>(later, v);
+        return load<lanes>(row + v * kLanes);
+      });
     }
     return counted;
   }
@@ -47,24 +58,30 @@ class RowReader {
   }
 
  private:
-  // A table this small stays in the cache by itself.
+  using Weight = typename Config::Weight;
+  using Tuning = typename Config::CpuTuning;
+  static constexpr int kLevel = Tuning::kLookupPrefetchLevel;
+  using Ahead = Lookahead<kLevel, Tuning::kLookupPrefetchLines, kLines<Source::kBytes>>;
+  static constexpr bool kLineByLine = Ahead::kIsWide && !kIsRowFormat<Weight>;
   static constexpr uint64_t kCachedBytes = 128 << 10;
-  static constexpr int kAhead = std::max(2, 256 / (kLines<Source::kBytes, uint8_t> + 1));
 
-  TBEGEN_INLINE bool is_cached() const { return rows_ * Source::kBytes <= kCachedBytes; }
+  // A small table that is read many times over needs no prefetching.
+  TBEGEN_INLINE bool stays_cached(Span span) const {
+    return rows_ * Source::kBytes <= kCachedBytes && 4 * int64_t(rows_) <= span.ids();
+  }
 
-  TBEGEN_INLINE void prefetch(int64_t i) const {
-    if (source_.are_remapped() && i < prefetch_end_) {
-      source_.prefetch_remapping(indices_[i + kAhead]);
-    }
-    source_.prefetch(indices_[i]);
+  TBEGEN_INLINE void prefetch_id(int64_t i) const {
+    if (source_.are_remapped())
+      source_.prefetch_remapping(indices_[std::min(i + Ahead::kRows, last_)]);
+    source_.template prefetch<kLevel>(indices_[i]);
   }
 
   const Source source_;
   const IdArray indices_;
   const uint64_t rows_;
   const uint64_t padding_;
-  const int64_t prefetch_end_;
+  const int64_t last_;
+  Ahead ahead_;
   int64_t bad_ids_ = 0;
 };
 
@@ -94,7 +111,8 @@ TBEGEN_INLINE bool each_bag(const LookupArgs& args, F&& f) {
     const int64_t end = offsets[bag + 1];
     if (end < begin || end > span.id_end) return false;
     // Bags are a whole output row apart, which the processor does not foresee.
-    if (bag < prefetch_end) prefetch_row<Dim, Value, true>(values, 8 * stride);
+    if (bag < prefetch_end)
+      prefetch_row<Dim * sizeof(Value), 1, true>(uintptr_t(values + 8 * stride));
     f(begin, end, values);
     begin = end;
   }
@@ -110,10 +128,10 @@ int64_t pool(const LookupArgs& args) {
   const auto pool_bag = [&](int64_t begin, int64_t end, Output* out) TBEGEN_LAMBDA {
     Floats total[kVectors<Dim>];
     each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = Floats{}; });
-    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto row) TBEGEN_LAMBDA {
+    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto read) TBEGEN_LAMBDA {
       const float scale = Weighted ? sample_weights[i] : 1.f;
       each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
-        const Floats x = load<lanes>(row + v * kLanes);
+        const Floats x = read(v, lanes);
         total[v] += Weighted ? scale * x : x;
       });
     });
@@ -130,10 +148,8 @@ int64_t gather(const LookupArgs& args) {
   RowReader<Config, Dim> reader(args);
   auto* out = static_cast<typename Config::Output*>(args.values);
   for (int64_t i = args.span.id_begin, end = args.span.id_end; i < end; ++i, out += Dim) {
-    const bool found = reader.each_row(i, i + 1, [&](int64_t, auto row) TBEGEN_LAMBDA {
-      write_row<Dim>(out, args.streamed, [&](int v, auto lanes) TBEGEN_LAMBDA {
-        return load<lanes>(row + v * kLanes);
-      });
+    const bool found = reader.each_row(i, i + 1, [&](int64_t, auto read) TBEGEN_LAMBDA {
+      write_row<Dim>(out, args.streamed, read);
     });
     if (!found) memset(static_cast<void*>(out), 0, Dim * sizeof *out);
   }
@@ -156,10 +172,10 @@ int64_t sample_weight_gradient(const LookupArgs& args) {
   float* const result = args.sample_weight_gradient;
   const auto dot_bag = [&](int64_t begin, int64_t end, const Output* grad) TBEGEN_LAMBDA {
     for (int64_t i = begin; i < end; ++i) result[i] = 0.f;
-    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto row) TBEGEN_LAMBDA {
+    const int64_t count = reader.each_row(begin, end, [&](int64_t i, auto read) TBEGEN_LAMBDA {
       Floats dot{};
       each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
-        dot += load<lanes>(row + v * kLanes) * load<lanes>(grad + v * kLanes);
+        dot += read(v, lanes) * load<lanes>(grad + v * kLanes);
       });
       result[i] = fold_lanes<Dim>(math::Sum{}, dot);
     });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/row_formats.h"
-#include "cpu/simd.h"
+#include "cpu/prefetch.h"
 
 namespace tbegen::cpu {
 
@@ -116,8 +116,13 @@ class Rows {
   TBEGEN_INLINE bool is_pruned_id(uint64_t) const { return false; }
   TBEGEN_INLINE bool are_remapped() const { return false; }
   TBEGEN_INLINE const Weight* operator[](uint64_t id) const { return weight_ + id * Dim; }
-  TBEGEN_INLINE void prefetch(uint64_t id) const { prefetch_row<Dim>(weight_, id * Dim); }
+  TBEGEN_INLINE uintptr_t address(uint64_t id) const { return uintptr_t(weight_) + id * kBytes; }
   TBEGEN_INLINE void prefetch_remapping(uint64_t) const {}
+
+  template <int Level>
+  TBEGEN_INLINE void prefetch(uint64_t id) const {
+    prefetch_row<kBytes, Level>(address(id));
+  }
 
  private:
   const Weight* const weight_;
@@ -140,17 +145,16 @@ class Rows<Format, Dim, true> {
     return {Decoder<Format>{address_of(id)}, 0};
   }
 
+  template <int Level>
   TBEGEN_INLINE void prefetch(uint64_t id) const {
     const uintptr_t address =
         are_remapped() ? uintptr_t(address_of(id)) : uintptr_t(bytes_) + id * encoding_.row_bytes;
-    unrolled<kPrefetchedLines<kBytes, uint8_t>>([&](auto line) TBEGEN_LAMBDA {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine));
-    });
-    __builtin_prefetch(reinterpret_cast<const void*>(address + kBytes - 1));
+    prefetch_lines<kBytes, Level>(address);
+    cpu::prefetch<Level>(address + kBytes - 1);  // a row of bytes may start anywhere
   }
 
   TBEGEN_INLINE void prefetch_remapping(uint64_t id) const {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(encoding_.remapping) + 4 * id));
+    cpu::prefetch<1>(uintptr_t(encoding_.remapping) + 4 * id);
   }
 
  private:

@@ -33,7 +33,6 @@ using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #if defined(TBEGEN_X86)
-using IntRegister = long long __attribute__((vector_size(4 * kLanes)));
 using HalfRegister = long long __attribute__((vector_size(2 * kLanes)));
 #endif
 
@@ -95,6 +94,51 @@ TBEGEN_INLINE Halves narrow(Floats x, Float16, Bits noise) {
   return narrow(rounding::to_random_float16(x, noise), Float16{});
 }
 
+// A row's tail is loaded in pieces of its exact width. A masked load would wait for the line under
+// its unused lanes, which nothing has prefetched.
+template <int Count>
+TBEGEN_INLINE auto load_part_of_4(const float* from) {
+  using Four = float __attribute__((vector_size(16)));
+  using Pairs = uint64_t __attribute__((vector_size(16)));
+  Four part{};
+  if constexpr (Count == 4) {
+    memcpy(&part, from, sizeof part);
+  } else if constexpr (Count == 1) {
+    part = Four{*from};
+  } else {
+    uint64_t pair;
+    memcpy(&pair, from, sizeof pair);
+    part = Four(Pairs{pair});
+    if constexpr (Count == 3) part[2] = from[2];
+  }
+  return part;
+}
+
+#if defined(TBEGEN_X86)
+template <int Count>
+TBEGEN_INLINE __m256 load_part_of_8(const float* from) {
+  if constexpr (Count == 8) {
+    return _mm256_loadu_ps(from);
+  } else if constexpr (Count <= 4) {
+    return _mm256_zextps128_ps256(load_part_of_4<Count>(from));
+  } else {
+    return _mm256_set_m128(load_part_of_4<Count - 4>(from + 4), load_part_of_4<4>(from));
+  }
+}
+#endif
+
+#if defined(__AVX512F__)
+template <int Count>
+TBEGEN_INLINE Floats load_part_of_16(const float* from) {
+  if constexpr (Count <= 8) {
+    return _mm512_zextps256_ps512(load_part_of_8<Count>(from));
+  } else {
+    const __m512d low = _mm512_castpd256_pd512(__m256d(load_part_of_8<8>(from)));
+    return Floats(_mm512_insertf64x4(low, __m256d(load_part_of_8<Count - 8>(from + 8)), 1));
+  }
+}
+#endif
+
 // The first `Count` lanes; the others are zero, and their memory is not touched.
 template <int Count, class T>
 TBEGEN_INLINE Floats load(const T* from) {
@@ -114,11 +158,11 @@ TBEGEN_INLINE Floats load(const T* from) {
     return Floats{*from};
   } else {
 #if defined(__AVX512F__)
-    return _mm512_maskz_loadu_ps((1u << Count) - 1, from);
+    return load_part_of_16<Count>(from);
 #elif defined(__AVX2__)
-    return _mm256_maskload_ps(from, IntRegister(lane_numbers() < Count));
+    return load_part_of_8<Count>(from);
 #else
-    return Floats{from[0], from[1], Count > 2 ? from[2] : 0.f};
+    return load_part_of_4<Count>(from);
 #endif
   }
 }
@@ -181,30 +225,15 @@ TBEGEN_INLINE void each_vector(F&& f) {
   if constexpr (kFull <= 16) {
     unrolled<kFull>([&](auto v) TBEGEN_LAMBDA { f(int(v), Int<kLanes>{}); });
   } else {
-#pragma GCC unroll 4
-    for (int v = 0; v < kFull; ++v) f(v, Int<kLanes>{});
+    // In groups, so that the compiler knows which vectors start a line.
+    constexpr int kGroup = 4;
+    for (int group = 0; group < kFull / kGroup; ++group) {
+      unrolled<kGroup>([&](auto v) TBEGEN_LAMBDA { f(group * kGroup + v, Int<kLanes>{}); });
+    }
+    unrolled<kFull % kGroup>([&](auto v)
+                                 TBEGEN_LAMBDA { f(kFull / kGroup * kGroup + v, Int<kLanes>{}); });
   }
   if constexpr (Dim % kLanes != 0) f(kFull, Int<Dim % kLanes>{});
-}
-
-template <int Count, class T>
-constexpr int kLines = ceil_div<int>(Count * sizeof(T), kCacheLine);
-
-// The processor's own prefetcher finds the rest of a longer row.
-template <int Count, class T>
-constexpr int kPrefetchedLines = kLines<Count, T> < 32 ? kLines<Count, T> : 32;
-
-// Takes an address as an integer, because an id that is not yet checked may give any.
-template <int Count, class T, bool ForWriting = false>
-TBEGEN_INLINE void prefetch_row(const T* base, uint64_t offset) {
-  constexpr int kBytes = Count * sizeof(T);
-  const uintptr_t address = uintptr_t(base) + offset * sizeof(T);
-  unrolled<kPrefetchedLines<Count, T>>([&](auto line) TBEGEN_LAMBDA {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine), ForWriting);
-  });
-  if constexpr (kBytes % kCacheLine != 0 && kCacheLine % kBytes != 0) {  // may straddle one more
-    __builtin_prefetch(reinterpret_cast<const void*>(address + kBytes - 1), ForWriting);
-  }
 }
 
 }  // namespace tbegen::cpu

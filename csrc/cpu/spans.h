@@ -1,6 +1,8 @@
 // Cutting a batch into tasks, and explaining one that a task found fault with.
 #pragma once
 
+#include <algorithm>
+
 #include "common/batch.h"
 #include "common/library.h"
 #include "cpu/kernels.h"
@@ -14,6 +16,13 @@ struct Context {
   const std::vector<Table>& tables;
   const std::vector<std::string>& names;
 };
+
+// What `ids` of a table's `all_ids` cost, in no unit; a large table misses the cache more. Lookups
+// and updates both share tables out by it, so that a thread updates the rows that it has just read.
+inline int64_t cost(int64_t ids, int64_t all_ids, const Table& table) {
+  const int64_t misses_in_16 = 16 * std::min<int64_t>(all_ids, table.rows / 4) / (all_ids + 1);
+  return ids * (8 + misses_in_16) * (table.dim + 32) / 8;
+}
 
 // Each segment's span. Throws if the offsets between segments are malformed.
 std::vector<Span> segment_spans(const Context&, const Batch&);

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <exception>
+#include <mutex>
 #include <vector>
 
 namespace tbegen::cpu {
@@ -32,20 +34,37 @@ void each_task(int threads, size_t tasks, F&& f) {
   });
 }
 
-// The same for tasks whose neighbours use the same memory. Each thread starts on a stretch of its
-// own, and then helps with the others.
+// Cuts tasks into a stretch for each thread, of about equal cost. Returns the stretches' ends.
+template <class Cost>
+std::vector<size_t> stretch_ends(int threads, size_t tasks, Cost&& cost_of) {
+  threads = int(std::clamp<size_t>(tasks, 1, threads));
+  std::vector<size_t> ends(threads, tasks);
+  if (threads == 1) return ends;
+  int64_t total = 0, reached = 0;
+  for (size_t task = 0; task < tasks; ++task) total += cost_of(task);
+  size_t task = 0;
+  for (int thread = 0; thread + 1 < threads; ++thread) {
+    const int64_t goal = total / threads * (thread + 1);
+    while (task < tasks && reached + cost_of(task) / 2 < goal) reached += cost_of(task++);
+    ends[thread] = task;
+  }
+  return ends;
+}
+
+// Like each_task, for tasks whose neighbours use the same memory. Each thread starts on its own
+// stretch, and then helps with the others.
 template <class F>
-void each_task_in_stretches(int threads, size_t tasks, F&& f) {
+void each_task_in_stretches(const std::vector<size_t>& ends, F&& f) {
   struct alignas(128) Stretch {
     std::atomic<size_t> taken{0};
   };
-  threads = int(std::min<size_t>(threads, tasks));
-  if (threads <= 1) return each_task(1, tasks, f);
+  const int threads = int(ends.size());
+  if (threads == 1) return each_task(1, ends[0], f);
   std::vector<Stretch> stretches(threads);
   each_thread(threads, [&](int thread) {
     for (int visit = 0; visit < threads; ++visit) {
       const int owner = (thread + visit) % threads;
-      const size_t begin = tasks * owner / threads, end = tasks * (owner + 1) / threads;
+      const size_t begin = owner ? ends[owner - 1] : 0, end = ends[owner];
       std::atomic<size_t>& taken = stretches[owner].taken;
       // Looking first spares a finished stretch a write from every thread.
       while (begin + taken.load(std::memory_order_relaxed) < end) {
@@ -55,5 +74,37 @@ void each_task_in_stretches(int threads, size_t tasks, F&& f) {
     }
   });
 }
+
+// Tells the last of some tasks that it is, and shows it what the others wrote.
+class Countdown {
+ public:
+  void start(size_t tasks) { left_ = tasks; }
+  bool is_last() { return __atomic_sub_fetch(&left_, 1, __ATOMIC_ACQ_REL) == 0; }
+
+ private:
+  size_t left_ = 0;  // not std::atomic, so that its owner can move between steps
+};
+
+// Carries an exception out of tasks, which must not throw.
+class Failure {
+ public:
+  template <class F>
+  void catching(F&& f) {
+    try {
+      f();
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      error_ = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::exception_ptr error_;
+};
 
 }  // namespace tbegen::cpu

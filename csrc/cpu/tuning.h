@@ -9,7 +9,7 @@ struct DefaultTuning {
   static constexpr int kUpdatePrefetchLevel = 2;
   // How far prefetching runs ahead of the arithmetic, in cache lines.
   static constexpr int kLookupPrefetchLines = 128;
-  static constexpr int kUpdatePrefetchLines = 128;
+  static constexpr int kUpdatePrefetchLines = 64;
 };
 
 }  // namespace tbegen::cpu

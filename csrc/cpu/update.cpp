@@ -1,13 +1,12 @@
-// A step has two parallel phases. The first checks the batches, and splits each table's
-// occurrences into buckets by row. The second sorts each bucket and updates its rows. A row's
-// occurrences keep their order throughout, so no result depends on how the work was cut.
+// After each table has planned its work, a step has two parallel phases. The first checks the
+// batches, and splits each table's occurrences into buckets by row. The second sorts each bucket
+// and updates its rows. A row's occurrences keep their order throughout, so no result depends on
+// how the work was cut.
 #include "cpu/update.h"
 
-#include <tuple>
+#include <list>
 
 #include "common/rounding.h"
-#include "cpu/collect.h"
-#include "cpu/grouping.h"
 #include "cpu/rooms.h"
 #include "cpu/threads.h"
 
@@ -15,239 +14,187 @@ namespace tbegen::cpu {
 namespace {
 
 constexpr int64_t kLeastIdsPerThread = 1024;
-constexpr int64_t kMostUnsplitIds = 64 << 10;
-constexpr int64_t kIdsPerBucket = 32 << 10;
-constexpr int64_t kLeastIdsPerPiece = 8 << 10;
 constexpr int kTasksPerThread = 2;
-constexpr int64_t kCachedFloats = 64 << 10;
+// Planning fewer pieces than this does not pay for waking a thread.
+constexpr int64_t kLeastPlansPerThread = 32;
+constexpr int64_t kMostSlicesPerTask = 128;
+// A gradient of this size does not stay in the second cache while rows stream through.
+constexpr int64_t kLeastUncachedFloats = 64 << 10;
 
-// One table's share of the step.
-struct TableWork {
-  std::vector<CollectArgs> uses;  // whole segments
-  int64_t ids = 0;
-  int64_t bags = 0;
-  Bucketing bucketing;
-  int64_t longest_bucket = 0;  // its cost
-  size_t first_piece = 0, end_piece = 0;
-  const float* grad = nullptr;
-  int64_t grad_stride = 0;
-  WeightedSource* weighted = nullptr;
+// `table` is the place among the step's tables.
+struct PieceTask {
+  uint32_t table, piece;
+  int64_t cost, ticket;
 };
 
-// A task of the first phase: a part of one use of a table, or several small uses.
-struct Piece {
-  size_t first_part, end_part;
-  int64_t ids;
-  Bucketing bucketing;
-  int64_t first_entry;
-  int64_t first_bucket_start;
-  int64_t ticket = Rooms::kThreads;
+// A hot row, while its tasks sum its slices.
+struct SharedRow {
+  int64_t first_float;  // of its slices' sums
+  uint32_t slices;
+  Countdown unsummed;
 };
 
-// A task of the second.
-struct Bucket {
-  int table;
-  size_t first_range, range_count;
-  uint32_t count;
-  int64_t ticket = Rooms::kThreads;
-
-  int64_t room() const { return ceil_div<int64_t>(int64_t(count) + kLookahead + 1, 16) * 16; }
+// A bucket, or some of a hot row's slices.
+struct BucketTask {
+  uint32_t table, bucket;
+  uint32_t begin, count;  // among the bucket's entries; for a small table, the most there can be
+  int64_t cost, ticket = 0;
+  SharedRow* shared = nullptr;
 };
 
-// In no unit. A large table misses the cache more.
-int64_t cost(uint32_t ids, const Table& table) {
-  return (int64_t(ids) + 2 * std::min(ids, table.rows / 4)) * (table.dim + 32);
+template <class Task>
+std::vector<size_t> share_out(int threads, const std::vector<Task>& tasks) {
+  return stretch_ends(threads, tasks.size(), [&](size_t task) { return tasks[task].cost; });
 }
 
-// Splitting a table's ids takes a pass of its own, so it is done only for balance, or so that the
-// sort fits the cache.
-int bucket_bits(int64_t ids, int64_t share) {
-  if (ids * 3 / 4 < std::min(share, kMostUnsplitIds)) return 0;
-  return std::clamp(bit_width(ids / std::min(share, kIdsPerBucket)), 1, kMaxBucketBits);
-}
-
+// A small table is one task in each phase, and plans in the first. So the calling thread only adds
+// up a few numbers for it.
 class Update {
  public:
   Update(const Context& context, const Step& step, Workspace& workspace)
       : context_(context),
         step_(step),
         workspace_(workspace),
-        pooled_(context.library.pooling != Pooling::kNone),
-        tables_(context.tables.size()) {}
+        tables_(find_uses(context, step, workspace.uses)) {
+    for (const TableUses& uses : tables_) ids_ += uses.ids;
+    threads_ = int(std::clamp<int64_t>(ids_ / kLeastIdsPerThread, 1, available_threads()));
+    share_ =
+        threads_ == 1 ? kMaxIds : std::max(kLeastIdsPerThread, ids_ / (threads_ * kTasksPerThread));
+  }
 
   void run() {
-    find_uses();
-    place_gradients();
-    cut_into_pieces();
+    place_scratch();
+    plan_large_tables();
     collect_pieces();
     list_buckets();
     update_buckets();
   }
 
  private:
-  void find_uses() {
-    for (const Batch& batch : step_.batches) {
-      const std::vector<Span> spans = segment_spans(context_, batch);
-      for (size_t s = 0; s < spans.size(); ++s) {
-        const Segment& segment = batch.segments[s];
-        if (step_.frozen[segment.table]) continue;
-        TableWork& table = tables_[segment.table];
-        table.uses.push_back({&batch, &segment, spans[s], 0, nullptr, nullptr, 0});
-        table.ids += spans[s].id_end - spans[s].id_begin;
-        table.bags += segment.bags;
-      }
-      weighted_ |= batch.sample_weights != nullptr;
+  void place_scratch() {
+    int64_t floats = 0;
+    for (const TableUses& uses : tables_) floats += packed_floats(context_, step_, uses);
+    const bool weighted = std::any_of(step_.batches.begin(), step_.batches.end(),
+                                      [](const Batch& batch) { return batch.sample_weights; });
+    Scratch next{workspace_.entries.reserve(ids_),
+                 weighted ? workspace_.weighted.reserve(ids_) : nullptr,
+                 workspace_.packed.reserve(floats)};
+    scratch_.reserve(tables_.size());
+    for (const TableUses& uses : tables_) {
+      floats = packed_floats(context_, step_, uses);
+      scratch_.push_back({next.entries, next.weighted, floats ? next.packed : nullptr});
+      next = {next.entries + uses.ids, weighted ? next.weighted + uses.ids : nullptr,
+              next.packed + floats};
     }
-    for (const TableWork& table : tables_) ids_ += table.ids;
-    threads_ = int(std::clamp<int64_t>(ids_ / kLeastIdsPerThread, 1, available_threads()));
+    if (workspace_.work.size() < tables_.size()) workspace_.work.resize(tables_.size());
+    work_ = workspace_.work.data();
   }
 
-  // Kernels read floats at one stride. Rows that are read many times are also worth a copy that
-  // fits the cache, because far-apart rows compete for a few of its sets.
-  bool needs_packing(const TableWork& table, int dim) const {
-    if (context_.library.output_dtype != Dtype::kFloat32) return true;
-    if (!pooled_) return step_.batches.size() > 1;
-    return context_.library.pooling == Pooling::kMean || table.uses.size() > 1 ||
-           (table.ids >= 8 * table.bags && table.bags * dim <= kCachedFloats &&
-            table.uses[0].segment->value_stride != dim);
-  }
+  void plan(uint32_t t) const { work_[t].plan(context_, tables_[t], share_, scratch_[t]); }
 
-  void place_gradients() {
-    const auto packed_size = [&](size_t t) -> int64_t {
-      const TableWork& table = tables_[t];
-      const int dim = context_.tables[t].dim;
-      if (table.ids == 0 || !needs_packing(table, dim)) return 0;
-      return ceil_div<int64_t>((pooled_ ? table.bags : table.ids) * dim, 16) * 16;
-    };
-    int64_t total = 0;
-    for (size_t t = 0; t < tables_.size(); ++t) total += packed_size(t);
-    float* packed = workspace_.packed.reserve(total);
-    for (size_t t = 0; t < tables_.size(); ++t) {
-      TableWork& table = tables_[t];
-      if (table.ids == 0) continue;
-      const int64_t size = packed_size(t);
-      const Segment& segment = *table.uses[0].segment;
-      const auto* in_place = static_cast<const float*>(table.uses[0].batch->values);
-      table.grad = size ? packed : in_place + (pooled_ ? segment.value_offset : 0);
-      table.grad_stride = size || !pooled_ ? context_.tables[t].dim : segment.value_stride;
-      uint32_t source = 0;
-      for (CollectArgs& use : table.uses) {
-        use.packed = size ? packed : nullptr;
-        use.first_source = size || pooled_ ? source : uint32_t(use.span.id_begin);
-        source += pooled_ ? use.segment->bags : use.span.id_end - use.span.id_begin;
-      }
-      packed += size;
+  void plan_large_tables() const {
+    std::vector<uint32_t> large;
+    int64_t plans = 0;
+    for (uint32_t t = 0; t < tables_.size(); ++t) {
+      if (is_small(tables_[t], share_)) continue;
+      large.push_back(t);
+      plans += 1 + tables_[t].ids / kLeastIdsPerPiece;
     }
+    const int threads = int(std::clamp<int64_t>(plans / kLeastPlansPerThread, 1, threads_));
+    Failure failure;
+    each_task(threads, large.size(),
+              [&](size_t task, int) { failure.catching([&] { plan(large[task]); }); });
+    failure.rethrow();
   }
 
-  void cut_into_pieces() {
-    const int64_t share =
-        threads_ == 1 ? kMaxIds : std::max(kLeastIdsPerThread, ids_ / (threads_ * kTasksPerThread));
-    WeightedSource* weighted = weighted_ ? workspace_.weighted.reserve(ids_) : nullptr;
-    int64_t entries = 0, bucket_starts = 0;
-    std::vector<Span> spans;
-    for (size_t t = 0; t < tables_.size(); ++t) {
-      TableWork& table = tables_[t];
-      table.bucketing = {context_.tables[t].rows, bucket_bits(table.ids, share)};
-      table.weighted = weighted;
-      table.first_piece = pieces_.size();
-      // Every bucket has a range in every piece, so the number of pieces is bounded too.
-      const int64_t per_piece = std::max(kLeastIdsPerPiece, table.ids >> kMaxBucketBits);
-      for (const CollectArgs& use : table.uses) {
-        spans.clear();
-        cut(context_, *use.batch, use.span, (use.span.id_end - use.span.id_begin) / per_piece,
-            spans);
-        for (const Span& span : spans) {
-          CollectArgs args = use;
-          args.span = span;
-          args.first_source +=
-              pooled_ ? span.bag_begin - use.span.bag_begin : span.id_begin - use.span.id_begin;
-          args.weighted = weighted;
-          args.first_weighted = uint32_t(entries);
-          const int64_t ids = span.id_end - span.id_begin;
-          if (pieces_.size() == table.first_piece || pieces_.back().ids + ids > per_piece) {
-            pieces_.push_back({parts_.size(), 0, 0, table.bucketing, entries, bucket_starts});
-            bucket_starts += table.bucketing.buckets() + 1;
-          }
-          parts_.push_back(args);
-          pieces_.back().end_part = parts_.size();
-          pieces_.back().ids += ids;
-          entries += ids;
-        }
-      }
-      table.end_piece = pieces_.size();
-    }
-    entries_ = workspace_.entries.reserve(entries);
-    bucket_starts_ = workspace_.bucket_starts.reserve(bucket_starts);
-  }
-
-  void collect_pieces() {
+  void collect_pieces() const {
     const int threads = ids_ < kLeastIdsPerPiece ? 1 : threads_;
     Rooms rooms(ids_, threads);
-    for (Piece& piece : pieces_) {
-      if (piece.bucketing.buckets() > 1) piece.ticket = rooms.book(piece.ids);
-    }
-    Entry* const staging = workspace_.task_entries.reserve(rooms.total());
-    std::atomic<const Batch*> faulty{nullptr};
-    each_task(threads, pieces_.size(), [&](size_t task, int thread) {
-      const Piece& piece = pieces_[task];
-      if (const Batch* batch = collect_piece(piece, staging + rooms.start(piece.ticket, thread))) {
-        faulty = batch;
+    std::vector<PieceTask> tasks;
+    tasks.reserve(tables_.size());
+    for (uint32_t t = 0; t < tables_.size(); ++t) {
+      const TableUses& uses = tables_[t];
+      if (is_small(uses, share_)) {
+        tasks.push_back({t, 0, uses.cost_of(uses.ids), rooms.book(0)});
+        continue;
       }
+      for (uint32_t p = 0; p < work_[t].pieces().size(); ++p) {
+        const int64_t ids = work_[t].pieces()[p].ids;
+        tasks.push_back({t, p, uses.cost_of(ids), rooms.book(work_[t].is_split() ? ids : 0)});
+      }
+    }
+    Entry* const staging = workspace_.rooms.reserve(rooms.total());
+    Failure failure;
+    std::atomic<const Batch*> faulty{nullptr};
+    each_task_in_stretches(share_out(threads, tasks), [&](size_t index, int thread) {
+      const PieceTask& task = tasks[index];
+      failure.catching([&] {
+        if (is_small(tables_[task.table], share_)) plan(task.table);
+        Entry* const room = staging + rooms.start(task.ticket, thread);
+        if (const Batch* batch = work_[task.table].collect_piece(context_, task.piece, room))
+          faulty = batch;
+      });
     });
+    failure.rethrow();
     if (faulty) throw_first_fault(context_, *faulty);
   }
 
-  // Returns a batch that has a fault, or null.
-  const Batch* collect_piece(const Piece& piece, Entry* staging) const {
-    const bool split = piece.bucketing.buckets() > 1;
-    Entry* const out = entries_ + piece.first_entry;
-    uint32_t* const starts = bucket_starts_ + piece.first_bucket_start;
-    uint32_t count = 0;
-    for (size_t part = piece.first_part; part < piece.end_part; ++part) {
-      const int64_t listed = collect(context_, parts_[part], (split ? staging : out) + count);
-      if (listed == kBadInput) return parts_[part].batch;
-      count += uint32_t(listed);
-    }
-    if (split) {
-      partition(staging, count, piece.bucketing, out, starts);
-    } else {
-      starts[0] = 0;
-      starts[1] = count;
-    }
-    return nullptr;
-  }
-
   void list_buckets() {
-    for (size_t t = 0; t < tables_.size(); ++t) {
-      TableWork& table = tables_[t];
-      for (uint32_t b = 0; b < table.bucketing.buckets(); ++b) {
-        Bucket bucket{int(t), ranges_.size(), table.end_piece - table.first_piece, 0};
-        for (size_t p = table.first_piece; p < table.end_piece; ++p) {
-          const Entry* const entries = entries_ + pieces_[p].first_entry;
-          const uint32_t* const starts = bucket_starts_ + pieces_[p].first_bucket_start;
-          ranges_.push_back({entries + starts[b], entries + starts[b + 1]});
-          bucket.count += starts[b + 1] - starts[b];
-        }
-        if (bucket.count) buckets_.push_back(bucket);
-        table.longest_bucket =
-            std::max(table.longest_bucket, cost(bucket.count, context_.tables[t]));
+    buckets_.reserve(tables_.size());
+    for (uint32_t t = 0; t < tables_.size(); ++t) {
+      if (is_small(tables_[t], share_)) {
+        list(t, 0, 0, tables_[t].ids);
+        continue;
+      }
+      const std::vector<uint32_t>& sizes = work_[t].bucket_sizes();
+      for (uint32_t b = 0; b < sizes.size(); ++b) {
+        work_[t].is_hot(b) ? list_slices(t, b, sizes[b]) : list(t, b, 0, sizes[b]);
       }
     }
-    // The longest first, so that threads finish together. A table's buckets stay side by side, as
-    // they read the same gradient. Among equals the last table leads: the lookup read it last.
-    const auto rank = [&](const Bucket& bucket) {
-      return std::tuple(tables_[bucket.table].longest_bucket, bucket.table, bucket.count);
-    };
-    std::sort(buckets_.begin(), buckets_.end(),
-              [&](const Bucket& a, const Bucket& b) { return rank(a) > rank(b); });
+  }
+
+  void list(uint32_t t, uint32_t bucket, uint32_t begin, uint32_t count, SharedRow* row = nullptr) {
+    if (count) buckets_.push_back({t, bucket, begin, count, tables_[t].cost_of(count), 0, row});
+  }
+
+  void list_slices(uint32_t t, uint32_t bucket, uint32_t count) {
+    const uint32_t per_task =
+        kSlice * std::clamp<int64_t>(share_ / 2 / kSlice, 1, kMostSlicesPerTask);
+    SharedRow& row = shared_rows_.emplace_back();
+    row.first_float = slice_floats_;
+    row.slices = ceil_div(count, kSlice);
+    row.unsummed.start(ceil_div(count, per_task));
+    slice_floats_ += int64_t(row.slices) * tables_[t].table->dim;
+    for (uint32_t begin = 0; begin < count; begin += per_task) {
+      list(t, bucket, begin, std::min(per_task, count - begin), &row);
+    }
+  }
+
+  // In each thread's stretch the long tasks go first, so that threads finish together. The others
+  // keep their order, as neighbours read the same gradient or the next columns of it.
+  std::vector<size_t> order_buckets() {
+    std::vector<size_t> ends = share_out(threads_, buckets_);
+    auto begin = buckets_.begin();
+    for (size_t thread = 0; thread < ends.size() && threads_ > 1; ++thread) {
+      const auto end = buckets_.begin() + ends[thread];
+      int64_t total = 1;
+      for (auto task = begin; task != end; ++task) total += task->cost;
+      const auto is_longer = [unit = ceil_div<int64_t>(total, 8)](const BucketTask& a,
+                                                                  const BucketTask& b) {
+        return a.cost >= unit && a.cost / unit > b.cost / unit;
+      };
+      if (!std::is_sorted(begin, end, is_longer)) std::stable_sort(begin, end, is_longer);
+      begin = end;
+    }
+    return ends;
   }
 
   void update_buckets() {
-    Rooms rooms(ids_, threads_);
-    for (Bucket& bucket : buckets_) bucket.ticket = rooms.book(bucket.room());
-    Entry* const task_entries = workspace_.task_entries.reserve(2 * rooms.total());
-    uint32_t* const task_runs = workspace_.task_runs.reserve(rooms.total());
+    const std::vector<size_t> ends = order_buckets();
+    Rooms rooms(room_for(ids_), threads_);
+    for (BucketTask& task : buckets_) task.ticket = rooms.book(room_for(task.count));
+    Entry* const all_rooms = workspace_.rooms.reserve(rooms.total());
+    slice_sums_ = workspace_.slice_sums.reserve(slice_floats_);
     void* const scalars = workspace_.scalars.reserve(context_.kernels.scalar_bytes);
 
     // Nothing can fail from here on.
@@ -257,37 +204,66 @@ class Update {
     std::transform(step_.hyperparameters.begin(), step_.hyperparameters.end(), hyperparameters,
                    [](const Hyperparameter& given) { return given.value; });
     context_.kernels.hoist(hyperparameters, double(clock.step), scalars);
-    const uint64_t step_key = rounding::step_key(clock.seed, clock.step);
+    scalars_ = scalars;
+    step_key_ = rounding::step_key(clock.seed, clock.step);
 
-    each_task(threads_, buckets_.size(), [&](size_t task, int thread) {
-      const Bucket& bucket = buckets_[task];
-      const Table& table = context_.tables[bucket.table];
-      const TableWork& work = tables_[bucket.table];
-      const int64_t start = rooms.start(bucket.ticket, thread);
-      Entry* const entries = task_entries + 2 * start;
-      const SortSpace space{{entries, entries + bucket.room()}, task_runs + start};
-      const Runs runs = sort_into_runs(&ranges_[bucket.first_range], bucket.range_count,
-                                       bucket.count, work.bucketing.low_bits(), space);
-      context_.kernels.widths[table.width].update({&table, runs.entries, space.run_starts,
-                                                   runs.count, work.grad, work.grad_stride,
-                                                   work.weighted, scalars, step_key});
+    each_task_in_stretches(ends, [&](size_t index, int thread) {
+      const BucketTask& task = buckets_[index];
+      Entry* const room = all_rooms + rooms.start(task.ticket, thread);
+      task.shared ? sum_slices(task, room) : update_bucket(task, room);
     });
+  }
+
+  void update_bucket(const BucketTask& task, Entry* room) const {
+    const TableWork& work = work_[task.table];
+    const Table& table = *tables_[task.table].table;
+    const uint32_t count = work.bucket_sizes()[task.bucket];
+    if (count == 0) return;
+    Groups groups = group(work.entries_of(task.bucket), count, work.low_bits(), room);
+    const Gradients& gradients = work.gradients();
+    if (!gradients.weighted && int64_t(work.sources()) * table.dim >= kLeastUncachedFloats) {
+      order_singles(groups, work.sources());
+    }
+    update(table, gradients, groups.singles, groups.single_count, nullptr);
+    update(table, gradients, groups.runs, groups.run_count, groups.repeats);
+  }
+
+  // The last task to finish adds the slices up, and updates the row as if it were seen once.
+  void sum_slices(const BucketTask& task, Entry* room) const {
+    const TableWork& work = work_[task.table];
+    const Table& table = *tables_[task.table].table;
+    float* const sums = slice_sums_ + task.shared->first_float;
+    copy_entries(work.entries_of(task.bucket), task.begin, task.count, room);
+    context_.kernels.widths[table.width].sum_each_slice(
+        work.gradients(), room, task.count, sums + int64_t(task.begin / kSlice) * table.dim);
+    if (!task.shared->unsummed.is_last()) return;
+    join_slices(sums, task.shared->slices, table.dim);
+    std::fill_n(room, 1 + kLookahead, Entry(room->row(), 0));
+    update(table, {sums, table.dim, nullptr}, room, 1, nullptr);
+  }
+
+  void update(const Table& table, const Gradients& gradients, const Entry* rows, uint32_t count,
+              const Entry* repeats) const {
+    if (count == 0) return;
+    context_.kernels.widths[table.width].update(
+        {&table, rows, count, repeats, gradients, scalars_, step_key_});
   }
 
   const Context& context_;
   const Step& step_;
   Workspace& workspace_;
-  const bool pooled_;
-  bool weighted_ = false;
+  const std::vector<TableUses> tables_;
+  std::vector<Scratch> scratch_;  // for each of them
+  TableWork* work_ = nullptr;     // the same
   int64_t ids_ = 0;
   int threads_ = 1;
-  std::vector<TableWork> tables_;
-  std::vector<CollectArgs> parts_;
-  std::vector<Piece> pieces_;
-  std::vector<EntryRange> ranges_;
-  std::vector<Bucket> buckets_;
-  Entry* entries_ = nullptr;
-  uint32_t* bucket_starts_ = nullptr;
+  int64_t share_ = 0;  // the most ids that a task should have
+  std::vector<BucketTask> buckets_;
+  std::list<SharedRow> shared_rows_;
+  int64_t slice_floats_ = 0;
+  float* slice_sums_ = nullptr;
+  const void* scalars_ = nullptr;
+  uint64_t step_key_ = 0;
 };
 
 }  // namespace

@@ -2,18 +2,19 @@
 #pragma once
 
 #include "cpu/buffer.h"
-#include "cpu/spans.h"
+#include "cpu/table_work.h"
 
 namespace tbegen::cpu {
 
-// Grows with the number of ids in a step, not with the tables or the threads.
+// Grows with the number of ids in a step, not with the tables' sizes or the threads.
 struct Workspace {
+  std::vector<Use> uses;
+  std::vector<TableWork> work;
   Buffer<Entry> entries;
   Buffer<WeightedSource> weighted;
   Buffer<float> packed;
-  Buffer<uint32_t> bucket_starts;
-  Buffer<Entry> task_entries;
-  Buffer<uint32_t> task_runs;
+  Buffer<float> slice_sums;
+  Buffer<Entry> rooms;
   Buffer<char> scalars;
 };
 

@@ -1,49 +1,47 @@
 // The CPU update: sums each row's gradient and runs the optimizer on it, in one pass.
 #pragma once
 
-#include <algorithm>
-
 #include "common/state.h"
-#include "cpu/kernels.h"
-#include "cpu/simd.h"
+#include "cpu/gradient_sum.h"
 
 namespace tbegen::cpu {
 
-// How far to prefetch: enough lines to cover the memory's latency, and few enough to stay in the
-// first cache.
-constexpr int rows_ahead(int lines_per_row) {
-  return std::clamp(128 / lines_per_row, 2, kLookahead);
+// The size of a row with its state.
+template <class Weight, int Dim, class... States>
+constexpr int row_lines(StateList<States...>) {
+  return (kLines<Dim * sizeof(Weight)> + ... +
+          kLines<(States::kPerRow ? 1 : Dim) * sizeof(typename States::Type)>);
 }
 
 // One row, as the generated optimizer sees it.
 template <class Config, int Dim>
 class Row {
+  using Weight = typename Config::Weight;
+  using Tuning = typename Config::CpuTuning;
+  static constexpr int kLevel = Tuning::kUpdatePrefetchLevel;
+
  public:
   static constexpr int kDim = Dim;
   using States = typename Config::Optimizer::States;
+  using Ahead = Lookahead<kLevel, Tuning::kUpdatePrefetchLines, row_lines<Weight, Dim>(States{})>;
 
   Floats grad[kVectors<Dim>];
 
-  TBEGEN_INLINE Row(const Table& table, uint32_t row, uint64_t step_key)
+  // The passes over a wide row prefetch the row `later`.
+  TBEGEN_INLINE Row(const Table& table, uint32_t row, uint32_t later, uint64_t step_key)
       : table_(table),
         row_(row),
+        later_(later),
         noise_key_(rounding::row_key(step_key, table.name_hash, table.ids[row])) {}
 
-  template <int Slot = 0>
-  static constexpr int lines() {
-    if constexpr (Slot == States::kCount) {
-      return kLines<Dim, Weight>;
-    } else {
-      using T = typename SlotOf<Slot, States>::Type;
-      return kLines<kSize<Slot>, T> + lines<Slot + 1>();
-    }
-  }
-
+  // `Whole` says to take in what the passes would prefetch too.
+  template <bool Whole>
   static TBEGEN_INLINE void prefetch(const Table& table, uint64_t row) {
-    prefetch_row<Dim, Weight, true>(static_cast<Weight*>(table.weight), row * Dim);
-    unrolled<States::kCount>([&](auto slot) TBEGEN_LAMBDA {
-      using T = typename SlotOf<slot, States>::Type;
-      prefetch_row<kSize<slot>, T, true>(static_cast<T*>(table.state[slot]), row * kSize<slot>);
+    each_array(table, row, [&](const auto* array, auto size) TBEGEN_LAMBDA {
+      if constexpr (Whole || !Ahead::kIsWide || size < Dim) {
+        prefetch_lines<size * sizeof *array, kLevel, true>(uintptr_t(array));
+      }
+      prefetch_row_end<size * sizeof *array, kLevel, true>(uintptr_t(array));
     });
   }
 
@@ -58,30 +56,52 @@ class Row {
   }
 
   template <class Op, class F>
-  TBEGEN_INLINE float reduce(Op op, F&& f) const {
+  TBEGEN_INLINE float reduce(Op op, F&& f) {
     const Floats identity = math::splat<Floats>(Op::kIdentity);
     Floats total = identity;
     each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+      if (!has_reduced_) prefetch_later(v, 0);
       Floats x = math::splat<Floats>(f(element<lanes>(v)));
       if constexpr (lanes < kLanes) x = lane_numbers() < uint32_t(lanes) ? x : identity;
       total = kVectors<Dim> <= 16 && v == 0 ? x : op(total, x);
     });
+    has_reduced_ = true;
     return fold_lanes<Dim>(op, total);
   }
 
   template <class F>
   TBEGEN_INLINE void rewrite(F&& f) const {
     each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+      if (!has_reduced_) prefetch_later(v, 0);
+      prefetch_later(v, 1);
       const Writer<lanes> writer{*this, v * kLanes};
       f(element<lanes>(v), writer);
     });
   }
 
  private:
-  using Weight = typename Config::Weight;
-
   template <int Slot>
   static constexpr int kSize = SlotOf<Slot, States>::kPerRow ? 1 : Dim;
+
+  // Calls f(the row's numbers, Int<how many>) for the weight and each state.
+  template <class F>
+  static TBEGEN_INLINE void each_array(const Table& table, uint64_t row, F&& f) {
+    f(static_cast<Weight*>(table.weight) + row * Dim, Int<Dim>{});
+    unrolled<States::kCount>([&](auto slot) TBEGEN_LAMBDA {
+      using T = typename SlotOf<slot, States>::Type;
+      f(static_cast<T*>(table.state[slot]) + row * kSize<slot>, Int<kSize<slot>>{});
+    });
+  }
+
+  // Every other line, so that two passes can share the work.
+  TBEGEN_INLINE void prefetch_later(int v, int half) const {
+    if constexpr (Ahead::kIsWide) {
+      each_array(table_, later_, [&](auto* array, auto size) TBEGEN_LAMBDA {
+        using T = std::remove_pointer_t<decltype(array)>;
+        if constexpr (size == Dim) prefetch_line_of<T, kLevel, true, 2>(uintptr_t(array), v, half);
+      });
+    }
+  }
 
   template <int Count>
   struct Writer {
@@ -133,85 +153,44 @@ class Row {
 
   const Table& table_;
   const uint64_t row_;
+  const uint64_t later_;
   const uint32_t noise_key_;
+  bool has_reduced_ = false;
 };
-
-// Adds up the gradients of a range of entries, in order.
-template <int Dim>
-struct GradientSum {
-  static constexpr int kAhead = rows_ahead(kLines<Dim, float>);
-
-  const Entry* entries;
-  const float* grad;
-  int64_t stride;
-  const WeightedSource* weighted;
-
-  TBEGEN_INLINE void operator()(uint32_t begin, uint32_t end, Floats* total) const {
-    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = Floats{}; });
-    if (weighted) return add<true>(begin, end, total);
-    add<false>(begin, end, total);
-  }
-
-  TBEGEN_INLINE WeightedSource source(uint32_t i, bool is_weighted) const {
-    return is_weighted ? weighted[entries[i].source()] : WeightedSource{entries[i].source(), 1.f};
-  }
-
-  TBEGEN_INLINE void prefetch(uint32_t i, bool is_weighted) const {
-    prefetch_row<Dim>(grad, source(i, is_weighted).source * stride);
-  }
-
-  template <bool Weighted>
-  TBEGEN_INLINE void add(uint32_t i, uint32_t end, Floats* total) const {
-    do {
-      prefetch(i + kAhead, Weighted);
-      const WeightedSource from = source(i, Weighted);
-      const float* row = grad + from.source * stride;
-      each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
-        const Floats x = load<lanes>(row + v * kLanes);
-        total[v] += Weighted ? from.weight * x : x;
-      });
-    } while (++i < end);
-  }
-};
-
-// A hot row is summed in slices of this many occurrences, which keeps its rounding error small.
-constexpr uint32_t kSlice = 256;
-
-template <int Dim>
-__attribute__((noinline)) void sum_slices(GradientSum<Dim> sum, uint32_t begin, uint32_t end,
-                                          Floats* total) {
-  each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = Floats{}; });
-  for (; begin < end; begin += kSlice) {
-    Floats slice[kVectors<Dim>];
-    sum(begin, end - begin < kSlice ? end : begin + kSlice, slice);
-    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] += slice[v]; });
-  }
-}
 
 template <class Config, int Dim>
 void update(const UpdateArgs& args) {
   using Optimizer = typename Config::Optimizer;
   using ThisRow = Row<Config, Dim>;
-  constexpr int kAhead = rows_ahead(ThisRow::lines());
+  using Ahead = typename ThisRow::Ahead;
+  static_assert(Ahead::kRows <= kLookahead);
 
   // Copies, so that the stores below cannot be taken to change them.
   const Table table = *args.table;
   const auto scalars = *static_cast<const typename Optimizer::Scalars*>(args.scalars);
-  const GradientSum<Dim> sum{args.entries, args.grad, args.grad_stride, args.weighted};
-  const uint32_t* const starts = args.run_starts;
+  const Entry* const rows = args.rows;
   const uint64_t step_key = args.step_key;
+  const bool seen_once = !args.repeats;
+  const GradientSum<typename Config::CpuTuning, Dim> sum(args.gradients,
+                                                         seen_once ? rows : args.repeats);
 
-  for (int i = 0; i < sum.kAhead; ++i) sum.prefetch(i, sum.weighted);
-  for (int run = 0; run < kAhead; ++run) ThisRow::prefetch(table, sum.entries[starts[run]].row());
-  for (int64_t run = 0, runs = args.runs; run < runs; ++run) {
-    ThisRow::prefetch(table, sum.entries[starts[run + kAhead]].row());
-    const uint32_t begin = starts[run], end = starts[run + 1];
-    ThisRow row(table, sum.entries[begin].row(), step_key);
-    if (__builtin_expect(end - begin <= kSlice, 1)) {
-      sum(begin, end, row.grad);
+  Ahead ahead(0, args.count);
+  ahead.start([&](int64_t i)
+                  TBEGEN_LAMBDA { ThisRow::template prefetch<true>(table, rows[i].row()); });
+  sum.prefetch_first();
+  for (size_t i = 0, count = args.count, end = 0; i < count; ++i) {
+    ahead.advance(i, [&](int64_t j) TBEGEN_LAMBDA {
+      ThisRow::template prefetch<false>(table, rows[j].row());
+    });
+    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), step_key);
+    if (seen_once) {
+      sum.of_one(i, row.grad);
+    } else if (const size_t begin = std::exchange(end, rows[i].source());
+               __builtin_expect(end - begin <= kSlice, 1)) {
+      sum.of_slice(begin, end, row.grad);
     } else {
       Floats total[kVectors<Dim>];
-      sum_slices(sum, begin, end, total);
+      sum.of_slices(sum, begin, end, total);
       each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { row.grad[v] = total[v]; });
     }
     Optimizer::update(row, scalars);
