@@ -93,31 +93,58 @@ void pad(Entry* list, uint32_t count) {
   if (count) std::fill_n(list + count, kLookahead, Entry(list[count - 1]));
 }
 
-// Moves rows seen once to `singles`, closes up the others, and lists their runs. There is no
-// branch, which skewed ids would defeat.
-Groups separate(Entry* sorted, uint32_t count, Entry* singles, Entry* runs) {
-  size_t single_count = 0, repeat_count = 0, run_count = 0, is_first = 1;
-  const auto place = [&](Entry entry, uint32_t next_row) TBEGEN_LAMBDA {
-    const size_t is_last = entry.row() != next_row, is_single = is_first & is_last;
-    singles[single_count] = sorted[repeat_count] = entry;
-    single_count += is_single;
-    repeat_count += is_single ^ 1;
-    runs[run_count] = {entry.row(), uint32_t(repeat_count)};
-    run_count += is_last ^ is_single;
-    is_first = is_last;
-  };
-  Entry previous = sorted[0];
-  in_blocks({sorted + 1, sorted + count}, [&](auto size, const Entry* block) TBEGEN_LAMBDA {
-    unrolled<size>([&](auto i)
-                       TBEGEN_LAMBDA { place(std::exchange(previous, block[i]), block[i].row()); });
+// Copies entries whose row is seen once to `singles`, and the others to `rest`. Returns how many
+// singles there are. Rows are told apart by a hash, so a few singles may go with the rest.
+uint32_t separate(BucketEntries entries, uint32_t count, int row_bits, Entry* singles, Entry* rest,
+                  uint32_t* marks) {
+  // Two bits for each hash: seen, and seen again.
+  const int bits = std::clamp(row_bits, 4, std::min(32, bit_width(count) + 3));
+  const uint32_t factor = row_bits <= bits ? 1u << (32 - bits) : 0x9E3779B9u;
+  const auto hash_of = [=](Entry entry)
+                           TBEGEN_LAMBDA { return entry.row() * factor >> (32 - bits); };
+  std::fill_n(marks, 1u << (bits - 4), 0);
+  size_t counted = 0;
+  for (size_t piece = 0; piece < entries.pieces; ++piece) {
+    in_blocks(entries[piece], [&](auto size, const Entry* block) TBEGEN_LAMBDA {
+      prefetch_for_scatter(singles + counted);
+      prefetch_for_scatter(rest + counted);
+      counted += size;
+      unrolled<size>([&](auto i) TBEGEN_LAMBDA {
+        const uint32_t hash = hash_of(block[i]), seen = 1u << (2 * hash % 32);
+        marks[hash / 16] |= (marks[hash / 16] & seen) + seen;
+      });
+    });
+  }
+  size_t placed = 0, again = 0;
+  for (size_t piece = 0; piece < entries.pieces; ++piece) {
+    in_blocks(entries[piece], [&](auto size, const Entry* block) TBEGEN_LAMBDA {
+      uint32_t is_again[size];
+      unrolled<size>([&](auto i) TBEGEN_LAMBDA {
+        const uint32_t hash = hash_of(block[i]);
+        is_again[i] = marks[hash / 16] >> (2 * hash % 32) >> 1 & 1;
+      });
+      unrolled<size>([&](auto i) TBEGEN_LAMBDA {  // without a branch, which skewed ids would defeat
+        singles[placed + i - again] = rest[again] = block[i];
+        again += is_again[i];
+      });
+      placed += size;
+    });
+  }
+  return count - again;
+}
+
+// Lists each row of the sorted entries, with where its run ends. Returns how many there are.
+uint32_t find_runs(const Entry* sorted, uint32_t count, Entry* runs) {
+  size_t run = 0;
+  uint32_t row = sorted[0].row(), end = 0;
+  in_blocks({sorted, sorted + count}, [&](auto size, const Entry* block) TBEGEN_LAMBDA {
+    unrolled<size>([&](auto i) TBEGEN_LAMBDA {
+      run += block[i].row() != row;
+      row = block[i].row();
+      runs[run] = {row, ++end};
+    });
   });
-  place(previous, kNoRow);
-  pad(singles, single_count);
-  pad(sorted, repeat_count);
-  pad(runs, run_count);
-  return {singles, uint32_t(single_count),
-          runs,    uint32_t(run_count),
-          sorted,  sorted + repeat_count + kLookahead};
+  return run + 1;
 }
 
 }  // namespace
@@ -139,28 +166,32 @@ void partition(EntryRange entries, Bucketing bucket_of, const HotRows& hot_rows,
   for (uint32_t b = 0; b < buckets; ++b) starts[b + 1] = first + ends[b];
 }
 
-Groups group(BucketEntries entries, uint32_t count, int row_bits, Entry* room) {
+Groups group(BucketEntries entries, uint32_t count, int row_bits, bool singles_apart, Entry* room) {
   const size_t size = size_t(count) + 2 * kLookahead;
-  Entry* const space[] = {room, room + size};
+  Entry* const rest = room + size;
+  Groups groups{room, 0, nullptr, 0, nullptr};
+  uint32_t whole[2] = {};
+  // Few rows are seen once unless there are many more rows than entries.
+  if (singles_apart && int64_t(1) << row_bits >= 4 * int64_t(count)) {
+    groups.single_count =
+        separate(entries, count, row_bits, room, rest, reinterpret_cast<uint32_t*>(rest + size));
+    pad(room, groups.single_count);
+    whole[1] = count -= groups.single_count;
+    entries = {rest, whole, 0, 1};
+    if (count == 0) return groups;
+  }
+  Entry* const space[] = {room + groups.single_count + kLookahead, rest};
   // Few entries take narrower digits, or clearing the counts would cost more than the sort.
   const int widest = std::clamp(bit_width(count), kMinDigitBits, kMaxDigitBits);
   const int passes = std::max(1, ceil_div(row_bits, widest));
   static constexpr decltype(&radix_sort<1>) kSorts[] = {
       radix_sort<1>, radix_sort<2>, radix_sort<3>, radix_sort<4>, radix_sort<5>, radix_sort<6>};
-  Entry* const sorted = kSorts[passes - 1](entries, count, ceil_div(row_bits, passes), space);
-  return separate(sorted, count, space[passes % 2], room + 2 * size);
-}
-
-void order_singles(Groups& groups, uint32_t sources) {
-  constexpr int kBits = 8;
-  if (groups.single_count < 1 << kBits) return;
-  const int shift = std::max(0, bit_width(sources - 1) - kBits);
-  const auto digit_of = [=](Entry entry) TBEGEN_LAMBDA { return entry.source() >> shift; };
-  uint32_t ends[1 << kBits];
-  sort_by_digit({groups.singles, groups.singles + groups.single_count}, digit_of, 1 << kBits,
-                groups.spare, ends);
-  std::swap(groups.singles, groups.spare);
-  pad(groups.singles, groups.single_count);
+  groups.repeats = kSorts[passes - 1](entries, count, ceil_div(row_bits, passes), space);
+  groups.runs = space[passes % 2];
+  groups.run_count = find_runs(groups.repeats, count, groups.runs);
+  pad(groups.repeats, count);
+  pad(groups.runs, groups.run_count);
+  return groups;
 }
 
 void copy_entries(BucketEntries entries, uint32_t begin, uint32_t count, Entry* room) {

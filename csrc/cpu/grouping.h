@@ -34,22 +34,17 @@ constexpr int64_t room_for(int64_t count) {
   return ceil_div<int64_t>(2 * count + count / 2 + 5 * kLookahead, 8) * 8;
 }
 
-// A bucket's rows, as the update kernel takes them. Each list is padded for the lookahead. Rows
-// seen once are apart, because a loop over both kinds would mispredict at most rows.
+// A bucket's rows, as the update kernel takes them. Each list is padded for the lookahead.
 struct Groups {
-  Entry* singles;
+  Entry* singles;  // of rows seen once, unsorted
   uint32_t single_count;
-  Entry* runs;
+  Entry* runs;  // the other rows
   uint32_t run_count;
-  Entry* repeats;
-  Entry* spare;  // room for the singles
+  Entry* repeats;  // and their entries
 };
 
 // Groups `count` entries, at least one, whose rows differ in their low `row_bits` bits.
-Groups group(BucketEntries, uint32_t count, int row_bits, Entry* room);
-
-// Puts the singles nearly in the order of their sources, so that they read a gradient once through.
-void order_singles(Groups&, uint32_t sources);
+Groups group(BucketEntries, uint32_t count, int row_bits, bool singles_apart, Entry* room);
 
 // Copies a bucket's entries from `begin` on to `room`, and pads them.
 void copy_entries(BucketEntries, uint32_t begin, uint32_t count, Entry* room);

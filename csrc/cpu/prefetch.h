@@ -10,12 +10,21 @@ namespace tbegen::cpu {
 template <int Bytes>
 constexpr int kLines = ceil_div(Bytes, kCacheLine);
 
+// Zen 1 to 3 treat the levels alike. GCC 12 takes Zen 4, which has AVX-512, for Zen 3.
+#if (defined(__znver1__) || defined(__znver2__) || defined(__znver3__)) && !defined(__AVX512F__)
+constexpr bool kHasLevels = false;
+#else
+constexpr bool kHasLevels = true;
+#endif
+
 // Addresses are integers, because an id that is not yet checked may give any. `Level` is the cache.
 template <int Level, bool ForWriting = false>
 TBEGEN_INLINE void prefetch(uintptr_t address) {
   static_assert(Level == 1 || Level == 2);
   // x86's prefetch for writing always goes to the first cache.
-  __builtin_prefetch(reinterpret_cast<const void*>(address), ForWriting && Level == 1, 4 - Level);
+  constexpr bool kIntoFirst = Level == 1 || !kHasLevels;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), ForWriting && kIntoFirst,
+                     kIntoFirst ? 3 : 2);
 }
 
 // A row may straddle one line more than its size needs.

@@ -4,7 +4,6 @@ namespace tbegen::cpu {
 namespace {
 
 constexpr int64_t kIdsPerBucket = 64 << 10;
-constexpr int64_t kCachedFloats = 64 << 10;
 
 // Splitting a table's ids takes a pass of its own, so it is done only for balance, or so that the
 // sort fits the cache.

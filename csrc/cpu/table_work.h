@@ -9,6 +9,8 @@
 namespace tbegen::cpu {
 
 constexpr int64_t kLeastIdsPerPiece = 8 << 10;
+// A gradient of this size stays in the second cache while rows stream through.
+constexpr int64_t kCachedFloats = 64 << 10;
 
 // A task of the first phase: a part of one use of a table, or several small uses.
 struct Piece {

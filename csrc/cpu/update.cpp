@@ -18,8 +18,6 @@ constexpr int kTasksPerThread = 2;
 // Planning fewer pieces than this does not pay for waking a thread.
 constexpr int64_t kLeastPlansPerThread = 32;
 constexpr int64_t kMostSlicesPerTask = 128;
-// A gradient of this size does not stay in the second cache while rows stream through.
-constexpr int64_t kLeastUncachedFloats = 64 << 10;
 
 // `table` is the place among the step's tables.
 struct PieceTask {
@@ -219,11 +217,11 @@ class Update {
     const Table& table = *tables_[task.table].table;
     const uint32_t count = work.bucket_sizes()[task.bucket];
     if (count == 0) return;
-    Groups groups = group(work.entries_of(task.bucket), count, work.low_bits(), room);
+    // Rows seen once keep their order, and so read a large gradient once through.
+    const bool singles_apart = int64_t(work.sources()) * table.dim > kCachedFloats;
+    const Groups groups =
+        group(work.entries_of(task.bucket), count, work.low_bits(), singles_apart, room);
     const Gradients& gradients = work.gradients();
-    if (!gradients.weighted && int64_t(work.sources()) * table.dim >= kLeastUncachedFloats) {
-      order_singles(groups, work.sources());
-    }
     update(table, gradients, groups.singles, groups.single_count, nullptr);
     update(table, gradients, groups.runs, groups.run_count, groups.repeats);
   }
