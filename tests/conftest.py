@@ -80,6 +80,13 @@ def backend(request):
     return BACKENDS[request.param]
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 def pytest_runtest_setup(item):
     stop = pytest.fail if os.environ.get("TBEGEN_TEST_NO_SKIP") else pytest.skip
     if item.get_closest_marker("nvcc") and find_nvcc() is None:

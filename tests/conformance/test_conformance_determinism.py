@@ -18,13 +18,6 @@ from tbegen import Table
 KITS = pytest.mark.parametrize("kit", [ADAM, ASYNC, MEAN, UNPOOLED, BFLOAT16, FLOAT16], ids=repr)
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def outcome(kit, backend, size):
     """One step with a few hot rows, many lukewarm ones and a table of rarely repeated ones."""
     tables = [Table(rows, 16) for rows in (3, 200, 20_000)]

@@ -123,6 +123,7 @@ def assert_agrees(found, expected):
 )
 def test_a_training_step(run, dtype, output_dtype):
     tables = [tbegen.Table(5, 3, "hot"), tbegen.Table(5000, 37, "cold")]
+    tables.append(tbegen.Table(17_000, 270, "wide"))
     module = tbegen.TableBatchedEmbedding(
         tables, Assorted(), dtype=dtype, output_dtype=output_dtype, backend="reference"
     )
