@@ -21,8 +21,8 @@ class RowReader {
         rows_(args.table->rows),
         padding_(args.table->padding),
         last_(args.span.id_end - 1),
-        ahead_(args.span.id_begin, stays_cached(args.span) ? 0 : args.span.id_end) {
-    ahead_.start([&](int64_t i) TBEGEN_LAMBDA { prefetch_id(i); });
+        ahead_(args.span.id_begin, args.span.id_end) {
+    ahead_.start([&](int64_t i) TBEGEN_LAMBDA { prefetch_id<true>(i); });
   }
 
   // Calls f(position, read) for each id that counts, and returns their number. read(v, lanes) gives
@@ -31,12 +31,11 @@ class RowReader {
   TBEGEN_INLINE int64_t each_row(int64_t begin, int64_t end, F&& f) {
     int64_t counted = end - begin;
     for (int64_t i = begin; i < end; ++i) {
+      ahead_.advance(i, [&](int64_t j) TBEGEN_LAMBDA { prefetch_id<!Ahead::kIsWide>(j); });
       [[maybe_unused]] uintptr_t later = 0;
-      if constexpr (kLineByLine) {
+      if constexpr (Ahead::kIsWide) {
         later = source_.address(indices_[std::min(i + Ahead::kRows, last_)]);
         prefetch_row_end<Source::kBytes, kLevel>(later);
-      } else {
-        ahead_.advance(i, [&](int64_t j) TBEGEN_LAMBDA { prefetch_id(j); });
       }
       const uint64_t id = indices_[i];
       if (__builtin_expect(id >= rows_ || id == padding_, 0) && !source_.is_pruned_id(id)) {
@@ -46,7 +45,7 @@ class RowReader {
       }
       const auto row = source_[id];
       f(i, [&](int v, auto lanes) TBEGEN_LAMBDA {
-        if constexpr (kLineByLine) prefetch_line_of<Weight, kLevel>(later, v);
+        if constexpr (Ahead::kIsWide) prefetch_line_of<Weight, kLevel>(later, v);
         return load<lanes>(row + v * kLanes);
       });
     }
@@ -61,19 +60,19 @@ class RowReader {
   using Weight = typename Config::Weight;
   using Tuning = typename Config::CpuTuning;
   static constexpr int kLevel = Tuning::kLookupPrefetchLevel;
-  using Ahead = Lookahead<kLevel, Tuning::kLookupPrefetchLines, kLines<Source::kBytes>>;
-  static constexpr bool kLineByLine = Ahead::kIsWide && !kIsRowFormat<Weight>;
-  static constexpr uint64_t kCachedBytes = 128 << 10;
+  using Ahead = Lookahead<kLevel, Tuning::kLookupPrefetchLines, kLines<Source::kBytes>,
+                          !kIsRowFormat<Weight>>;
 
-  // A small table that is read many times over needs no prefetching.
-  TBEGEN_INLINE bool stays_cached(Span span) const {
-    return rows_ * Source::kBytes <= kCachedBytes && 4 * int64_t(rows_) <= span.ids();
-  }
-
+  template <bool Whole>
   TBEGEN_INLINE void prefetch_id(int64_t i) const {
-    if (source_.are_remapped())
+    if (source_.are_remapped()) {
       source_.prefetch_remapping(indices_[std::min(i + Ahead::kRows, last_)]);
-    source_.template prefetch<kLevel>(indices_[i]);
+    }
+    if constexpr (Whole) {
+      source_.template prefetch<kLevel>(indices_[i]);
+    } else {
+      prefetch<kLevel>(source_.address(indices_[i]));
+    }
   }
 
   const Source source_;

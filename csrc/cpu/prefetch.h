@@ -57,12 +57,13 @@ TBEGEN_INLINE void prefetch_line_of(uintptr_t row, int v, int part = 0) {
 }
 
 // When a loop over rows of `RowLines` lines prefetches which of them.
-template <int Level, int Lines, int RowLines>
+template <int Level, int Lines, int RowLines, bool MayBeWide = true>
 class Lookahead {
  public:
   static constexpr int kRows = std::clamp(Lines / RowLines, 2, 64);
-  // So many prefetches at once would stall the arithmetic, so it issues them line by line.
-  static constexpr bool kIsWide = RowLines >= 16;
+  // So many prefetches at once would stall the arithmetic, which therefore issues them line by
+  // line. A burst then takes only each row's first line, so that their TLB misses overlap.
+  static constexpr bool kIsWide = MayBeWide && RowLines >= 16;
 
   TBEGEN_INLINE Lookahead(int64_t begin, int64_t end) : next_(begin), end_(end) {}
 
@@ -86,8 +87,8 @@ class Lookahead {
   // A loop of nothing but prefetches keeps more misses in flight, if the second cache takes them
   // over. Zen 4's does. Zen 3's does not, and there a burst only keeps the arithmetic waiting.
   // AVX-512 tells the two apart.
-  static constexpr bool kInBursts = Level == 2 && kLanes == 16 && !kIsWide;
-  static constexpr int kBurst = std::min(3 * kRows, 64);
+  static constexpr bool kInBursts = kIsWide || (Level == 2 && kLanes == 16);
+  static constexpr int kBurst = kIsWide ? 8 : std::min(3 * kRows, 64);
 
   template <class F>
   TBEGEN_INLINE void fetch_until(int64_t goal, F&& fetch) {

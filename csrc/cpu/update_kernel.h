@@ -40,6 +40,8 @@ class Row {
     each_array(table, row, [&](const auto* array, auto size) TBEGEN_LAMBDA {
       if constexpr (Whole || !Ahead::kIsWide || size < Dim) {
         prefetch_lines<size * sizeof *array, kLevel, true>(uintptr_t(array));
+      } else {
+        cpu::prefetch<kLevel, true>(uintptr_t(array));
       }
       prefetch_row_end<size * sizeof *array, kLevel, true>(uintptr_t(array));
     });
