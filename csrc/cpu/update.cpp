@@ -129,8 +129,8 @@ class Update {
       failure.catching([&] {
         if (is_small(tables_[task.table], share_)) plan(task.table);
         Entry* const room = staging + rooms.start(task.ticket, thread);
-        if (const Batch* batch = work_[task.table].collect_piece(context_, task.piece, room))
-          faulty = batch;
+        const Batch* const batch = work_[task.table].collect_piece(context_, task.piece, room);
+        if (batch) faulty = batch;
       });
     });
     failure.rethrow();
@@ -177,8 +177,8 @@ class Update {
       const auto end = buckets_.begin() + ends[thread];
       int64_t total = 1;
       for (auto task = begin; task != end; ++task) total += task->cost;
-      const auto is_longer = [unit = ceil_div<int64_t>(total, 8)](const BucketTask& a,
-                                                                  const BucketTask& b) {
+      const int64_t unit = ceil_div<int64_t>(total, 8);
+      const auto is_longer = [=](const BucketTask& a, const BucketTask& b) {
         return a.cost >= unit && a.cost / unit > b.cost / unit;
       };
       if (!std::is_sorted(begin, end, is_longer)) std::stable_sort(begin, end, is_longer);
