@@ -38,15 +38,15 @@ def with_hot_rows(rows, count):
 
 def assert_sgd_step(backend, table, ids, bag_size, weighted):
     module = SGD.module(backend, [table])
-    weight = module.weights()[0].zero_()
+    before = module.weights()[0].clone()  # not zeros, from which two updates would equal one
     scales, grad = noise(ids.shape, 1), noise((len(ids) // bag_size, table.dim))
     offsets = torch.arange(0, len(ids) + 1, bag_size)
     module(ids, offsets, scales if weighted else None).backward(grad)
     terms = grad.repeat_interleave(bag_size, 0) * (scales[:, None] if weighted else 1)
-    expected = -SGD.optimizer.lr * row_sums(table.rows, ids, terms)
+    sums = row_sums(table.rows, ids, terms)
     if table.padding_idx is not None:
-        expected[table.padding_idx] = 0
-    assert_same(weight, expected)
+        sums[table.padding_idx] = 0
+    assert_same(module.weights()[0], before - SGD.optimizer.lr * sums)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 64])
