@@ -9,6 +9,6 @@ set(TBEGEN_ROOT "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "The folder of csrc/
 set(TBEGEN_PROBE "${TBEGEN_ROOT}/codegen/tbegen/toolchain/probe.py")
 include("${TBEGEN_ROOT}/cmake/Tbegen.cmake")
 
-tbegen_add_library(tbegen_lion_sum_54713f368a70 TARGETS cpu cuda)
-tbegen_add_library(tbegen_rowwise_adagrad_sum_ebeede0d2a5f TARGETS cpu cuda)
-tbegen_add_library(tbegen_lamb_sum_76ec82650166 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lion_sum_20f303e1ef1e TARGETS cpu cuda)
+tbegen_add_library(tbegen_rowwise_adagrad_sum_f6dd41db2871 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lamb_sum_e46fd52ec363 TARGETS cpu cuda)

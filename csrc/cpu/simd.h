@@ -120,7 +120,7 @@ TBEGEN_INLINE __m256 load_part_of_8(const float* from) {
   if constexpr (Count == 8) {
     return _mm256_loadu_ps(from);
   } else if constexpr (Count <= 4) {
-    return _mm256_zextps128_ps256(load_part_of_4<Count>(from));
+    return _mm256_set_m128(_mm_setzero_ps(), load_part_of_4<Count>(from));
   } else {
     return _mm256_set_m128(load_part_of_4<Count - 4>(from + 4), load_part_of_4<4>(from));
   }
@@ -131,7 +131,7 @@ TBEGEN_INLINE __m256 load_part_of_8(const float* from) {
 template <int Count>
 TBEGEN_INLINE Floats load_part_of_16(const float* from) {
   if constexpr (Count <= 8) {
-    return _mm512_zextps256_ps512(load_part_of_8<Count>(from));
+    return Floats(_mm512_insertf64x4(_mm512_setzero_pd(), __m256d(load_part_of_8<Count>(from)), 0));
   } else {
     const __m512d low = _mm512_castpd256_pd512(__m256d(load_part_of_8<8>(from)));
     return Floats(_mm512_insertf64x4(low, __m256d(load_part_of_8<Count - 8>(from + 8)), 1));
