@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tbegen.compiler import plan
-from tbegen.kv import native
 from tbegen.spec.loading import load_signatures
 from tbegen.toolchain.builder import Built, build
 from tbegen.toolchain.report import kernel_usage
@@ -40,9 +39,11 @@ def run(args: argparse.Namespace) -> int:
         if args.report:
             _report(built)
     if args.store:
+        from tbegen.kv import native  # which imports torch's compiler, and takes seconds
+
         native.store_library()
-    if "rocksdb" in args.store:
-        native.rocksdb_library()
+        if "rocksdb" in args.store:
+            native.rocksdb_library()
     return 0
 
 

@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 
 import attrs
 import torch
-from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.errors import SpecError
@@ -104,7 +103,7 @@ class KeyValueEmbedding(torch.nn.Module):
     def signature(self) -> Signature:
         return self._fused.engine.plan.signature
 
-    @_disable_dynamo
+    @torch.compiler.disable
     def forward(
         self,
         indices: torch.Tensor,
@@ -124,7 +123,7 @@ class KeyValueEmbedding(torch.nn.Module):
             look_up = self._fused if engine.keeps_graph else self._fused.engine.get().lookup
             return look_up(batch)
 
-    @_disable_dynamo
+    @torch.compiler.disable
     def prefetch(
         self,
         indices: torch.Tensor,

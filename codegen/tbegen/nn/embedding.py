@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._compile import _disable_dynamo
 
 from tbegen.nn import arguments, memory, traced
 from tbegen.nn.param_groups import FusedOptimizer
@@ -145,12 +144,9 @@ class TableBatchedEmbedding(StoredTables):
             return self._engine.get().lookup(batch)
         return sparse_lookup(self._engine, batch) if self._fused is None else self._fused(batch)
 
-    # Unlike torch.compiler.disable, this does not import the compiler until it is called.
-    @_disable_dynamo
-    def _look_up_uncompiled(self, batch: Batch) -> torch.Tensor:
-        return self._look_up(batch)
-
     def _trace(self, batch: Batch) -> torch.Tensor:
+        from tbegen.nn import compiling
+
         output: torch.Tensor
         exporting = _is_exporting() or self._is_meta
         if self.tables is None and not exporting:
@@ -166,7 +162,7 @@ class TableBatchedEmbedding(StoredTables):
                 msg="torch.compile cannot produce the sparse gradients of optimizer=None; give "
                 "the TableBatchedEmbedding an optimizer, or allow a graph break"
             )
-            output = self._look_up_uncompiled(batch)
+            output = compiling.uncompiled(self._look_up, batch)
         return output
 
     def _set_frozen(self, index: int, frozen: bool) -> None:

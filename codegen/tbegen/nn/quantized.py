@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import attrs
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.interrupts import uninterrupted
@@ -166,9 +165,14 @@ class QuantizedEmbedding(torch.nn.Module):
         )
         weights = batch.per_sample_weights
         if weights is not None and weights.requires_grad and torch.is_grad_enabled():
-            if not self._is_meta:
+            if self._is_meta:
+                batch = batch._replace(per_sample_weights=weights.detach())
+            elif torch.compiler.is_compiling():
+                from tbegen.nn import compiling
+
+                return compiling.uncompiled(self._look_up_with_gradient, batch)
+            else:
                 return self._look_up_with_gradient(batch)
-            batch = batch._replace(per_sample_weights=weights.detach())
         if torch.compiler.is_compiling() or self._is_meta:
             rows = [getattr(self, key) for key in self._row_keys]
             remappings = [getattr(self, key) for key in self._remapping_keys]
@@ -207,7 +211,6 @@ class QuantizedEmbedding(torch.nn.Module):
         shapes += [f"and {len(self.tables) - 8} more"] if len(self.tables) > 8 else []
         return f"{', '.join(shapes)}, pooling={self.signature.pooling!r}"
 
-    @_disable_dynamo
     def _look_up_with_gradient(self, batch: Batch) -> Tensor:
         output: Tensor = quantized_ops.WeightedLookup.apply(  # type: ignore[no-untyped-call]
             batch.per_sample_weights, self._engine.get(), batch

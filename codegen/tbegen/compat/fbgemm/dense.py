@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import gradient_options, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
@@ -61,7 +60,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
     def current_device(self) -> torch.device:
         return self.weights.device
 
-    @_disable_dynamo
+    @torch.compiler.disable
     def forward(
         self,
         indices: Tensor,

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.compat.fbgemm import layout
@@ -42,7 +41,7 @@ class GradientLookup:
     backend: str
     skipped: Tensor
 
-    @_disable_dynamo
+    @torch.compiler.disable
     def __call__(
         self, weights: Tensor, request: Request, joint_ids: Tensor | None = None
     ) -> Tensor:

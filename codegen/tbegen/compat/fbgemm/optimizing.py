@@ -7,7 +7,6 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import formulas, passes
 from tbegen.compat.fbgemm.definitions import GlobalWeightDecayDefinition
@@ -178,7 +177,7 @@ class OptimizedTables(SavedFlatTables):
         if self._counts or (self._averages and self.training):
             self._pass_over_tables()
 
-    @_disable_dynamo
+    @torch.compiler.disable
     def _pass_over_tables(self) -> None:
         step = int(self.iter) + 1
         if step == self._passed_step:  # one backward may have several lookups
