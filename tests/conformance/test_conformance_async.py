@@ -65,6 +65,28 @@ def test_an_exported_program_waits_for_the_update(backend, strict):
     assert_same(program(*arguments), twin(*arguments))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("order", ["train, export", "export, train", "export, load, train"])
+def test_a_program_is_saved_with_every_update(backend, strict, order, tmp_path):
+    module, twin = ASYNC.module(backend), ADAM.module(backend)
+    sizes = 4, 300 if backend.name == "cuda-emulator" else 20_000
+    small, large = (random_inputs(backend, ADAM.tables, size=size) for size in sizes)
+    arguments = small.indices, small.offsets
+    if order != "train, export":
+        program = torch.export.export(module, arguments, strict=strict)
+    if "load" in order:
+        module.load_state_dict({}, strict=False, assign=True)
+    for each in (twin, module):
+        for output in [large.into(each) for _ in range(4)]:
+            output.sum().backward()
+    if order == "train, export":
+        program = torch.export.export(module, arguments, strict=strict)
+    at_once = [table.clone() for table in program.constants.values()]  # sooner than any save
+    torch.export.save(program, tmp_path / "program.pt2")
+    assert_same(at_once, twin.weights())
+    assert_same(torch.export.load(tmp_path / "program.pt2").module()(*arguments), twin(*arguments))
+
+
 def train_with_denormals_flushed(backend):
     torch.set_num_threads(2)
     rows = 20_000

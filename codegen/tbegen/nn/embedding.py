@@ -153,6 +153,8 @@ class TableBatchedEmbedding(StoredTables):
             anchor = self._anchor if torch.is_grad_enabled() else None
             output, _ = traced.fused_lookup(anchor, self._handle, *batch, self._layout)
         elif self.tables is None:
+            if not self._is_meta:
+                compiling.share_with_program(self._handle_number)
             output = traced.lookup(self._weights, *batch, self._layout)
         elif exporting or not torch.is_grad_enabled():
             weights = [holder.weight for holder in holders(self.tables)]

@@ -21,6 +21,8 @@ class _Updater:
         self.frozen = frozen
         self.count = 0
         self.is_stale = False
+        self.is_exported = False
+        """A program shares the tables, and whatever runs or saves it cannot wait for an update."""
 
     def __call__(self, lookups: Lookups) -> None:
         if self.is_stale:
@@ -34,6 +36,10 @@ class _Updater:
             self.count += 1
             raise
         self.count += 1
+        if self.is_exported and not (
+            self.engine.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        ):
+            self.engine.wait()
 
 
 class FusedLookup:

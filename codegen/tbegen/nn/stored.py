@@ -11,7 +11,7 @@ import torch
 from tbegen import compiler
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import arguments, checkpoint, memory, pending, traced
+from tbegen.nn import arguments, checkpoint, memory, traced
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import FusedLookup
 from tbegen.nn.param_groups import FusedOptimizer
@@ -83,18 +83,20 @@ class StoredTables(torch.nn.Module):
         if self.tables is not None:
             storage = attrs.evolve(storage, weights=[h.weight for h in holders(self.tables)])
         self._engine = LazyEngine(plan, storage, self._backend)
-        pending.watch(self._engine)
         self._features = len(storage.feature_table_map)
         self._device = storage.step.device
         self._is_meta = storage.step.is_meta
         self._layout = traced.layout_of(plan.signature, storage, self._backend)
-        if self._fused is not None:
-            self._fused.updater.is_stale = True
+        if (earlier := self._fused) is not None:
+            earlier.updater.is_stale = True
         if self.optimizer is not None:
             self._fused = FusedLookup(self._engine, self.optimizer, self._frozen)
+            # A cast or a partial load may keep the tables that a program has.
+            self._fused.updater.is_exported = earlier is not None and earlier.updater.is_exported
             self._weights = list(storage.weights)
             self._anchor = self._fused.stepper.anchor
             self._handle = traced.handle_for(self._fused)
+            self._handle_number = int(self._handle)
 
     def _follow_parameters(self) -> None:
         """A parameter may be replaced at any time, as when weights are tied."""
@@ -213,7 +215,7 @@ class StoredTables(torch.nn.Module):
         self._attach(plan, assigned)
 
     def __getstate__(self) -> dict[str, Any]:
-        made_again = ("_engine", "_weights", "_anchor", "_handle")
+        made_again = ("_engine", "_weights", "_anchor", "_handle", "_handle_number")
         storage = self._settled()
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         kept = {key: value for key, value in state.items() if key not in made_again}

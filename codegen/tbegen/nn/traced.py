@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.nn import lookup_layout, pending
+from tbegen.nn import lookup_layout
 from tbegen.nn.fused import FusedLookup, refuse_changed_tables
 from tbegen.nn.memory import raise_if_exhausted
 from tbegen.spec import Signature
@@ -29,6 +29,10 @@ def handle_for(fused: FusedLookup) -> Tensor:
     handle = next(_handles)
     _lookups[handle] = fused
     return torch.tensor(handle, device="cpu")
+
+
+def fused_of(handle: int) -> FusedLookup:
+    return _lookups[handle]
 
 
 def layout_of(signature: Signature, storage: Storage, backend: str) -> str:
@@ -52,7 +56,6 @@ def lookup(
     layout: str,
 ) -> Tensor:
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
-    pending.wait_for_updates(weights)
     dims = tuple(weight.shape[1] for weight in weights)
     fields = lookup_layout.decode(layout)
     library = lookup_layout.library(layout, weights[0].device, dims, weights[0].dtype)
