@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 import pytest
-from toolchain_support import LOOKUP, USE_LOOKUP, new_cache, output_of, python, start
+from toolchain_support import LOOKUP, USE_LOOKUP, new_cache, output_of, outputs_of, python, start
 
 from tbegen import Signature
 from tbegen.compiler import plan
@@ -99,7 +99,7 @@ def test_builds_follow_the_tuning_unless_they_cannot_compile(cache, monkeypatch,
 def test_eight_processes_build_once(cache, tmp_path):
     builds = tmp_path / "builds"
     racers = [start("-c", COUNT_BUILDS + USE_LOOKUP, BUILDS=builds) for _ in range(8)]
-    assert len({output_of(racer) for racer in racers}) == 1
+    assert len(set(outputs_of(racers))) == 1
     assert builds.read_text() == "built\n"
     assert not any((cache.root / "work").iterdir())
 

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tbegen
@@ -66,10 +68,28 @@ def start(*arguments, cwd=None, **variables):
     )
 
 
+def outputs_of(processes):
+    """If any fails, each one's exit status and output is shown. One that hangs is ended."""
+
+    def finish(process):
+        try:
+            return process.communicate(timeout=900)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            out, err = process.communicate()
+            return out, f"{err}\nIt hung, and was killed."
+
+    with ThreadPoolExecutor(len(processes)) as pool:  # at once, so that none blocks on its pipes
+        outputs = list(pool.map(finish, processes))
+    assert not any(process.returncode for process in processes), "\n".join(
+        f"--- process {number}, exit status {processes[number].returncode}\n{out}{err}"
+        for number, (out, err) in enumerate(outputs)
+    )
+    return [out.strip() for out, _ in outputs]
+
+
 def output_of(process):
-    out, err = process.communicate(timeout=900)
-    assert process.returncode == 0, out + err
-    return out.strip()
+    return outputs_of([process])[0]
 
 
 def python(*arguments, **options):
