@@ -9,9 +9,11 @@ from pathlib import Path
 
 import attrs
 import pytest
+import torch
 from bench_support import saved
 
-from tbegen.benchmark.qualify import environments
+import tbegen
+from tbegen.benchmark.qualify import environments, tracing_check
 from tbegen.benchmark.qualify.config import QualifyOptions, Run
 from tbegen.benchmark.qualify.trial import Trial
 from tbegen.cli import main
@@ -54,6 +56,26 @@ def test_one_environment_builds_and_the_other_loads_and_verifies(tmp_path):
     trial.check_libraries(here, other)
     assert list(trial.checks.values()) == ["ok"] * 3, here.log.read_text()
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_compiling_and_exporting_are_each_checked(tmp_path):
+    (spec := tmp_path / "spec.yaml").write_text(SPEC)
+    here = environments.current(Path(os.environ["TBEGEN_CACHE_DIR"]), tmp_path / "log.txt")
+    trial = Trial(None, attrs.evolve(here, name="candidate"), QualifyOptions(), tmp_path)
+    trial.check_tracing(spec)
+    checks = {f"torch.{kind} under the candidate torch": "ok" for kind in ("compile", "export")}
+    assert trial.checks == checks, here.log.read_text()
+
+
+def test_a_torch_that_compiles_the_update_away_is_caught(monkeypatch):
+    def compile_wrongly(module, **_):
+        return lambda *batch: module(*batch).detach().requires_grad_()
+
+    monkeypatch.setattr(torch, "compile", compile_wrongly)
+    tables = [tbegen.Table(50, dim) for dim in (1, 7, 16, 37)]
+    module = tbegen.TableBatchedEmbedding(tables, tbegen.optim.RowwiseAdagrad())
+    with pytest.raises(AssertionError, match="not equal"):
+        tracing_check.check_compile(module.to(tracing_check._DEVICE))
 
 
 @attrs.frozen

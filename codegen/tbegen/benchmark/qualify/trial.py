@@ -83,6 +83,7 @@ class Trial:
     def run(self) -> None:
         self.check_libraries(self.current, self.candidate)
         self.check_libraries(self.candidate, self.current)
+        self.check_tracing(DEFAULTS / "spec.yaml")
         for number, run in enumerate(self.settings.benchmarks, start=1):
             self.check_speed(run, f"{number}-{run.path.stem}")
 
@@ -99,6 +100,11 @@ class Trial:
         script = f"{__package__}.cross_check"
         crossed = other.run("-m", script, spec, *built.stdout.splitlines(), **alone)
         self._record(f"verify the {builder.name} torch's libraries under the {other.name}", crossed)
+
+    def check_tracing(self, spec: Path) -> None:
+        for kind in ("compile", "export"):
+            result = self.candidate.run("-m", f"{__package__}.tracing_check", kind, spec)
+            self._record(f"torch.{kind} under the {self.candidate.name} torch", result)
 
     def check_speed(self, run: Run, label: str) -> None:
         check, path = f"benchmark {label}", self.scratch / "round.json"
