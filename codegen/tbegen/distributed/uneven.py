@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -71,6 +72,15 @@ class UnevenDTensor(DTensor):
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         return self._gathered().redistribute(*args, **kwargs)
+
+    if torch.__version__ < "2.11":  # which takes this for a plain DTensor, and skips its dispatch
+
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            with _DispatchUneven(), torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -157,6 +167,15 @@ class UnevenDTensor(DTensor):
                     dist.broadcast(part, group=mesh.get_group(axis), group_src=member)
             cuts, placements[axis] = cuts[:: mesh.size(axis)], Replicate()
         return as_dtensor(whole, mesh, placements, self.shape)
+
+
+class _DispatchUneven(TorchDispatchMode):
+    """A mode is asked before any tensor's class is."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if UnevenDTensor in types:
+            return UnevenDTensor.__torch_dispatch__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 torch.serialization.add_safe_globals([UnevenDTensor])
