@@ -71,6 +71,28 @@ STATEFUL = {
 }
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("pooling_mode", PoolingMode.MEAN),
+        ("output_dtype", SparseType.BF16.as_int()),
+        ("feature_table_map", [0, 0]),
+    ],
+)
+def test_a_setting_that_would_be_ignored_cannot_be_assigned(name, value):
+    host, cpu = EmbeddingLocation.HOST, ComputeDevice.CPU
+    for module in (
+        fbgemm.SplitTableBatchedEmbeddingBagsCodegen([(3, 4, host, cpu)]),
+        fbgemm.DenseTableBatchedEmbeddingBagsCodegen([(3, 4)], use_cpu=True),
+        fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen([("a", 3, 4, SparseType.INT8, host)]),
+    ):
+        before = getattr(module, name)
+        setattr(module, name, before)
+        with pytest.raises(AttributeError, match=f"{name} is fixed"):
+            setattr(module, name, value)
+        assert getattr(module, name) == before
+
+
 def test_it_works_without_fbgemm_gpu():
     code = "import sys; sys.modules['fbgemm_gpu'] = None; from tbegen.compat.fbgemm import *\n"
     code += "SplitTableBatchedEmbeddingBagsCodegen([(3, 4, EmbeddingLocation.HOST, 0)])"

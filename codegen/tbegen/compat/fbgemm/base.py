@@ -18,11 +18,26 @@ from tbegen.spec import Table
 
 _log = logging.getLogger("tbegen.compat.fbgemm")
 
+# FBGEMM reads these at each call. Here they have chosen the kernels, which a new value would not.
+_SETTINGS = (
+    *("bounds_check_mode_int", "feature_table_map", "optimizer", "output_dtype", "pooling_mode"),
+    *("stochastic_rounding", "use_rowwise_bias_correction", "use_writeback_bwd_prehook"),
+    *("weight_decay_mode", "weights_precision"),
+)
+
 
 class Logged(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.uuid = str(uuid.uuid4())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and vars(self).get(name, value) != value:
+            raise AttributeError(
+                f"{name} is fixed when the module is constructed; construct a new one, and copy "
+                "the tables across"
+            )
+        super().__setattr__(name, value)
 
     def log(self, msg: str) -> None:
         _log.info("[TBE=%s] %s", self.uuid, msg)
