@@ -73,7 +73,7 @@ class UnevenDTensor(DTensor):
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         return self._gathered().redistribute(*args, **kwargs)
 
-    if torch.__version__ < "2.11":  # which takes this for a plain DTensor, and skips its dispatch
+    if torch.__version__ < "2.12.1":  # which may skip the dispatch of DTensor's subclasses
 
         @classmethod
         def __torch_function__(
