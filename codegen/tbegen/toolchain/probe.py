@@ -16,7 +16,7 @@ from pathlib import Path
 NO_NVCC = (
     "the cuda target needs nvcc, which is not under CUDA_HOME, on the PATH or in NVIDIA's pip "
     "wheels; point CUDA_HOME at a CUDA toolkit, or run "
-    "`pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.*'`"
+    "`pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]'`"
 )
 
 _DEFAULT_ARCHITECTURES = "8.0 9.0+PTX"
