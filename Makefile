@@ -2,19 +2,29 @@
 
 PYTHON ?= python3
 TORCH := torch==2.13.0
+OLDEST_TORCH := torch==2.10.0
 PYTEST_FLAGS ?=
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE_SOURCES = $(shell find csrc cmake tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format generated nvcc
+.PHONY: demo test lint format generated nvcc extras oldest-torch newest-torch
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+oldest-torch: .venv/.dev
+	.ci/short $(OLDEST_TORCH)
+
+newest-torch: .venv/.dev
+	.ci/short torch
+
+extras: .venv/.dev
+	.ci/extras $(OLDEST_TORCH)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -30,10 +40,10 @@ format: .venv/.dev
 generated: .venv/.base
 	$(BIN)/tbegen generate generated/spec.yaml -o generated --in-checkout
 
-# Installs NVIDIA's wheels into .venv, unless the machine has an nvcc.
+# Installs NVIDIA's wheels into .venv, unless the machine has an nvcc. A CPU torch pins no toolkit.
 nvcc: .venv/.base
 	$(BIN)/python codegen/tbegen/toolchain/probe.py nvcc 2>/dev/null \
-	  || $(BIN)/python -m pip install $(TORCH) --editable '.[cuda]'
+	  || $(BIN)/python -m pip install $(TORCH) --editable '.[cuda]' 'cuda-toolkit==13.0.*'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
