@@ -79,7 +79,8 @@ class UnevenDTensor(DTensor):
         def __torch_function__(
             cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            with _DispatchUneven(), torch._C.DisableTorchFunctionSubclass():
+            mode = _DispatchUneven()  # type: ignore[no-untyped-call]
+            with mode, torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
 
     @classmethod

@@ -19,6 +19,7 @@ from tbegen.kv.part import Saved
 from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
 from tbegen.kv.table import KeyValueTable
 from tbegen.nn import arguments, memory
+from tbegen.nn.compiling import uncompiled
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import FusedLookup
 from tbegen.nn.param_groups import FusedOptimizer
@@ -103,7 +104,7 @@ class KeyValueEmbedding(torch.nn.Module):
     def signature(self) -> Signature:
         return self._fused.engine.plan.signature
 
-    @torch.compiler.disable
+    @uncompiled
     def forward(
         self,
         indices: torch.Tensor,
@@ -123,7 +124,7 @@ class KeyValueEmbedding(torch.nn.Module):
             look_up = self._fused if engine.keeps_graph else self._fused.engine.get().lookup
             return look_up(batch)
 
-    @torch.compiler.disable
+    @uncompiled
     def prefetch(
         self,
         indices: torch.Tensor,

@@ -1,20 +1,29 @@
-"""What only traced code calls. Import it there, since it imports torch's compiler: that is slow."""
+"""What tracing leaves to Python. This imports torch's compiler, so `import tbegen` must not."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 import torch
 
 from tbegen.nn import traced
 from tbegen.spec.engine import Batch
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-@torch.compiler.disable
-def uncompiled(look_up: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, with its types."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
+@uncompiled
+def call_uncompiled(look_up: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
     return look_up(batch)
 
 
-@torch.compiler.assume_constant_result  # so that a strict export runs this, and does not trace it
+# So that a strict export runs this, and does not trace it.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def share_with_program(handle: int) -> bool:
     """From now on, no update of the module's tables is pending outside a backward."""
     fused = traced.fused_of(handle)

@@ -164,7 +164,7 @@ class TableBatchedEmbedding(StoredTables):
                 msg="torch.compile cannot produce the sparse gradients of optimizer=None; give "
                 "the TableBatchedEmbedding an optimizer, or allow a graph break"
             )
-            output = compiling.uncompiled(self._look_up, batch)
+            output = compiling.call_uncompiled(self._look_up, batch)
         return output
 
     def _set_frozen(self, index: int, frozen: bool) -> None:

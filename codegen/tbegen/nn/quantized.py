@@ -170,7 +170,7 @@ class QuantizedEmbedding(torch.nn.Module):
             elif torch.compiler.is_compiling():
                 from tbegen.nn import compiling
 
-                return compiling.uncompiled(self._look_up_with_gradient, batch)
+                return compiling.call_uncompiled(self._look_up_with_gradient, batch)
             else:
                 return self._look_up_with_gradient(batch)
         if torch.compiler.is_compiling() or self._is_meta:

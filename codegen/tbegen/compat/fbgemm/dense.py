@@ -15,6 +15,7 @@ from tbegen.compat.fbgemm.guard import Guard, Request
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import memory
+from tbegen.nn.compiling import uncompiled
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
@@ -60,7 +61,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
     def current_device(self) -> torch.device:
         return self.weights.device
 
-    @torch.compiler.disable
+    @uncompiled
     def forward(
         self,
         indices: Tensor,

@@ -16,6 +16,7 @@ from tbegen.compat.fbgemm import layout
 from tbegen.compat.fbgemm.bounds import PRUNED
 from tbegen.compat.fbgemm.guard import Request
 from tbegen.nn import arguments, memory
+from tbegen.nn.compiling import uncompiled
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import sample_weight_gradient, save_batch, saved_batch
 from tbegen.spec import Optimizer, Row, Signature, Table
@@ -41,7 +42,7 @@ class GradientLookup:
     backend: str
     skipped: Tensor
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(
         self, weights: Tensor, request: Request, joint_ids: Tensor | None = None
     ) -> Tensor:

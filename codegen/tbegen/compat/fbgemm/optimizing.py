@@ -14,6 +14,7 @@ from tbegen.compat.fbgemm.enums import CounterWeightDecayMode, OptimType, Weight
 from tbegen.compat.fbgemm.flat_checkpoint import SavedFlatTables
 from tbegen.compat.fbgemm.recipe import OptimizerArgs, Recipe
 from tbegen.errors import SpecError
+from tbegen.nn.compiling import uncompiled
 from tbegen.nn.param_groups import GroupReader
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import declaration, options
@@ -177,7 +178,7 @@ class OptimizedTables(SavedFlatTables):
         if self._counts or (self._averages and self.training):
             self._pass_over_tables()
 
-    @torch.compiler.disable
+    @uncompiled
     def _pass_over_tables(self) -> None:
         step = int(self.iter) + 1
         if step == self._passed_step:  # one backward may have several lookups
