@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 
 import attrs
 import torch
-from torch._compile import _disable_dynamo
 
 from tbegen import compiler
 from tbegen.errors import SpecError
@@ -20,6 +19,7 @@ from tbegen.kv.part import Saved
 from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
 from tbegen.kv.table import KeyValueTable
 from tbegen.nn import arguments, memory
+from tbegen.nn.compiling import uncompiled
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.fused import FusedLookup
 from tbegen.nn.param_groups import FusedOptimizer
@@ -104,7 +104,7 @@ class KeyValueEmbedding(torch.nn.Module):
     def signature(self) -> Signature:
         return self._fused.engine.plan.signature
 
-    @_disable_dynamo
+    @uncompiled
     def forward(
         self,
         indices: torch.Tensor,
@@ -124,7 +124,7 @@ class KeyValueEmbedding(torch.nn.Module):
             look_up = self._fused if engine.keeps_graph else self._fused.engine.get().lookup
             return look_up(batch)
 
-    @_disable_dynamo
+    @uncompiled
     def prefetch(
         self,
         indices: torch.Tensor,

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from tbegen.compat.fbgemm import gradient_options, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
@@ -16,6 +15,7 @@ from tbegen.compat.fbgemm.guard import Guard, Request
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import memory
+from tbegen.nn.compiling import uncompiled
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
@@ -61,7 +61,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
     def current_device(self) -> torch.device:
         return self.weights.device
 
-    @_disable_dynamo
+    @uncompiled
     def forward(
         self,
         indices: Tensor,

@@ -1,0 +1,34 @@
+"""What tracing leaves to Python. This imports torch's compiler, so `import tbegen` must not."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+import torch
+
+from tbegen.nn import traced
+from tbegen.spec.engine import Batch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, with its types."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
+@uncompiled
+def call_uncompiled(look_up: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
+    return look_up(batch)
+
+
+# So that a strict export runs this, and does not trace it.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def share_with_program(handle: int) -> bool:
+    """From now on, no update of the module's tables is pending outside a backward."""
+    fused = traced.fused_of(handle)
+    if fused.engine.plan.signature.enable_async_update:
+        fused.updater.is_exported = True
+        with ThreadPoolExecutor(1) as untraced:  # on this thread, the op would only be recorded
+            untraced.submit(fused.engine.wait).result()
+    return fused.updater.is_exported
