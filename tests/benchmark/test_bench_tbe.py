@@ -1,5 +1,6 @@
 """Most cases use the reference backend, which needs no compiler."""
 
+import itertools
 import statistics
 import sys
 
@@ -125,6 +126,15 @@ def test_a_workload_that_cannot_fit_in_memory_is_refused(tmp_path, capsys, shape
 def test_contenders_take_turns_and_go_first_in_rotation():
     order = " ".join(f"{name}{batch}" for name, batch in timing.in_turn("ab", range(5), 2))
     assert order == "a0 a1 b0 b1 b2 b3 a2 a3 a4 b4"
+
+
+@pytest.mark.parametrize("names", ["abc", "abcd", "abcde"])
+def test_each_contender_follows_every_other_equally_often(names):
+    order = [name for name, _ in timing.in_turn(names, range(2 * len(names)))]
+    turns = [order[start : start + len(names)] for start in range(0, len(order), len(names))]
+    assert all(sorted(turn) == list(names) for turn in turns)
+    pairs = sorted(pair for turn in turns for pair in itertools.pairwise(turn))
+    assert pairs == sorted(2 * list(itertools.permutations(names, 2)))
 
 
 def test_building_and_training_need_no_second_copy_of_a_table(tmp_path):

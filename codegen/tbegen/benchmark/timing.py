@@ -36,10 +36,17 @@ class Clock:
 
 
 def in_turn(contenders: Sequence[T], batches: range, per_turn: int = 1) -> Iterator[tuple[T, int]]:
-    """Each contender with each batch. They go first in rotation, since the first finds ids cold."""
+    """Each contender with each batch, in the orders of a Williams design.
+
+    The first finds the ids cold, and each finds the caches as the one before left them. So all go
+    first equally often, and within a turn each follows every other equally often.
+    """
+    count = len(contenders)
+    zigzag = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
     for turn, start in enumerate(range(0, len(batches), per_turn)):
-        first = turn % len(contenders)
-        for contender in (*contenders[first:], *contenders[:first]):
+        is_mirrored = count % 2 and turn // count % 2
+        for offset in zigzag:
+            contender = contenders[(turn + (-offset if is_mirrored else offset)) % count]
             for batch in batches[start : start + per_turn]:
                 yield contender, batch
 
