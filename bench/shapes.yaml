@@ -6,4 +6,4 @@ custom_workloads:
   - {name: odd_widths, rows: 250_000, dim: [1, 3, 7, 17, 33, 50, 65, 127], bag_size: 10}
   - {name: wide, tables: 4, rows: 100_000, dim: [512, 1024], bag_size: 10, batch_size: 1024}
   - {name: ragged, tables: 8, rows: 500_000, dim: 64, bag_size: [1, 5, 20, 50], ragged: true}
-batches: 16
+batches: 40

@@ -9,6 +9,6 @@ set(TBEGEN_ROOT "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "The folder of csrc/
 set(TBEGEN_PROBE "${TBEGEN_ROOT}/codegen/tbegen/toolchain/probe.py")
 include("${TBEGEN_ROOT}/cmake/Tbegen.cmake")
 
-tbegen_add_library(tbegen_lion_sum_20f303e1ef1e TARGETS cpu cuda)
-tbegen_add_library(tbegen_rowwise_adagrad_sum_f6dd41db2871 TARGETS cpu cuda)
-tbegen_add_library(tbegen_lamb_sum_e46fd52ec363 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lion_sum_7a80f7baa20e TARGETS cpu cuda)
+tbegen_add_library(tbegen_rowwise_adagrad_sum_095f028a9806 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lamb_sum_1796159f0ab6 TARGETS cpu cuda)

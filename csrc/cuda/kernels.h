@@ -123,7 +123,6 @@ struct UpdateArgs {
   float* staging;   // a row for each warp
   int row_stride;   // of both
   int groups;       // the lane groups in a warp, for the widest table
-  int rounds, dynamic;
 };
 
 struct WidthInfo {

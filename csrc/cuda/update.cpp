@@ -14,8 +14,7 @@ UpdateLaunch::UpdateLaunch(const Context& context, const std::vector<BatchArgs>&
   args_.states = descriptors.states;
   args_.row_stride = ceil_div(descriptors.widest, 4) * 4;
   args_.groups = descriptors.least_groups;
-  args_.rounds = getenv("X_ROUNDS") ? atoi(getenv("X_ROUNDS")) : 8;
-  args_.dynamic = getenv("X_DYNAMIC") ? atoi(getenv("X_DYNAMIC")) : 1;
+
   blocks_ = std::min({grid_of_warps(ceil_div(plan_.count(), args_.groups)).blocks,
                       int64_t(context.capacity.update_blocks),
                       kMostStagingFloats / kWarpsPerBlock / args_.row_stride});

@@ -90,6 +90,9 @@ TBEGEN_INLINE void update_runs(const UpdateArgs& args, const Run* runs, int widt
   }
 }
 
+// How many short runs a lane group gets in one piece. More would leave warps idle at the end.
+constexpr int kMostRounds = 8;
+
 // As many blocks as fit on the device. Each warp takes piece after piece of work: a slice, or a few
 // short runs for each of its lane groups. Slices come first, since the longest chains start there.
 template <class Config, class Widths>
@@ -106,7 +109,7 @@ __global__ void __launch_bounds__(kBlock, kUpdateBlocks<Config, Widths>)
     scalars = *static_cast<const Scalars*>(args.scalars);
     slices = state.slices;
     short_runs = state.runs;
-    const int rounds = lesser(ceil_div(state.runs + 1, warps * args.groups), args.rounds);
+    const int rounds = lesser(ceil_div(state.runs + 1, warps * args.groups), kMostRounds);
     runs_in_piece = lesser(rounds * args.groups, kWarp);
     pieces = state.dropped ? 0 : slices + ceil_div(short_runs, runs_in_piece);
   }
@@ -117,9 +120,8 @@ __global__ void __launch_bounds__(kBlock, kUpdateBlocks<Config, Widths>)
     return args.frozen && args.frozen[table] ? -1 : args.tables[table].width;
   };
   for (int piece = int(warp_in_grid()); piece < pieces;) {
-    int next = piece;
-    if (args.dynamic && lane_in_warp() == 0 && pieces > warps)
-      next = atomicAdd(&args.work.state->taken, 1);
+    int next = 0;  // asked for now, so that it has come when it is needed
+    if (lane_in_warp() == 0 && pieces > warps) next = atomicAdd(&args.work.state->taken, 1);
     int width = -1;
     if (piece < slices) {
       const Slice& slice = args.work.slices[piece];
