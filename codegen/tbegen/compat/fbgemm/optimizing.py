@@ -146,7 +146,8 @@ class OptimizedTables(SavedFlatTables):
         old, new = self._row_optimizer(), recipe.optimizer(lr)
         if new and old and (type(new), options(new)) != (type(old), options(old)):
             raise SpecError(f"{new!r} needs other kernels than {old!r}; construct a new module")
-        self._recipe, self.optimizer = recipe, recipe.kind
+        self._recipe = recipe
+        vars(self)["optimizer"] = recipe.kind  # which refuses assignment from outside
         self._values = GroupReader(new).defaults() if new else {}
         self._decays_globally = isinstance(new, formulas.GlobalDecayRowwiseAdagrad)
         self._counts = isinstance(new, formulas.CounterRowwiseAdagrad)
