@@ -197,6 +197,29 @@ def test_copies_and_state_dicts(backend):
     assert all(other(*ids).equal(output) for other in copies)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("scales", [(1, 1e-4), (1e-4, 1), (1e3, 1e-4)])
+def test_an_fp8_table_takes_the_range_of_a_state_dict(scales, strict, assign):
+    values = torch.linspace(-1, 1, 40).view(5, 8)
+    saved, module = (
+        QuantizedEmbedding.from_float([Table(5, 8)], "fp8", [values * s], backend="reference")
+        for s in scales
+    )
+    batch = torch.arange(5), torch.arange(6)
+    module(*batch)
+    formats, (rows,) = module.formats, module.rows()
+    before = rows.clone()
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        module.load_state_dict(saved.state_dict() | {"other": values})
+    assert module.formats == formats != saved.formats
+    module.load_state_dict(saved.state_dict(), strict=strict, assign=assign)
+    assert module.signature == saved.signature
+    assert module.state_dict().keys() == saved.state_dict().keys()
+    torch.testing.assert_close(module(*batch), values * scales[0], rtol=1 / 16, atol=0)
+    assert torch.equal(rows, before)  # which an exported program may share
+
+
 def test_a_state_dict_of_another_format_is_refused_though_its_shapes_fit(backend):
     int8, int4 = quantized(backend, pairs=[("int8", 1)]), quantized(backend, pairs=[("int4", 1)])
     with pytest.raises(RuntimeError, match="rows_0_int8x1"):

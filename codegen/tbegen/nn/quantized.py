@@ -10,7 +10,15 @@ from torch import Tensor
 
 from tbegen import compiler
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import arguments, checkpoint, memory, quantized_file, quantized_ops, row_codec
+from tbegen.nn import (
+    arguments,
+    checkpoint,
+    memory,
+    quantized_file,
+    quantized_keys,
+    quantized_ops,
+    row_codec,
+)
 from tbegen.nn import quantized_arguments as checks
 from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.quantized_arguments import Formats, Remappings
@@ -62,8 +70,7 @@ class QuantizedEmbedding(torch.nn.Module):
         )
         arguments.require_supported(signature)
 
-        # The format is in the key, so that a state_dict of another format cannot load.
-        self._row_keys = [f"rows_{i}_{self.formats[i]}x{dim}" for i, dim in enumerate(dims)]
+        self._row_keys = quantized_keys.row_keys(named, self.formats)
         self._remapping_keys = [f"remapping_{i}" for i in range(len(named))]
         remappings = checks.remappings(index_remapping, named)
         for i, data in enumerate(checks.one_each("rows", rows, named)):
@@ -272,6 +279,11 @@ class QuantizedEmbedding(torch.nn.Module):
         _, missing_keys, unexpected_keys, error_msgs = args
         ours = dict(self.named_buffers(remove_duplicate=False))
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        formats = quantized_keys.saved_formats(self.tables, self.formats, given)
+        renamed = dict(
+            zip(self._row_keys, quantized_keys.row_keys(self.tables, formats), strict=True)
+        )
+        ours = {renamed.get(key, key): value for key, value in ours.items()}
         for key in self._remapping_keys:  # which may be int64
             if getattr(given.get(key), "dtype", None) == torch.int64:
                 ours[key] = ours[key].long()
@@ -287,8 +299,15 @@ class QuantizedEmbedding(torch.nn.Module):
             if isinstance(remapping := state_dict.get(prefix + key), Tensor):
                 checks.stored_remapping(remapping, table, len(rows))
         skipped = self._skipped_so_far()
+        for old, new in renamed.items():
+            if new != old:  # in new memory, as an exported program goes on reading the old format
+                like = ours[new]
+                self.register_buffer(new, memory.allocate(like.shape, like.dtype, like.device))
+                delattr(self, old)
+        self.formats, self._row_keys = formats, list(renamed.values())
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        self._attach(self.signature, skipped)
+        pairs = tuple(zip(formats, (table.dim for table in self.tables), strict=True))
+        self._attach(attrs.evolve(self.signature, formats=pairs), skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
