@@ -208,6 +208,19 @@ def test_opcheck(backend, kit):
     torch.library.opcheck(ops.update.default, tuple(arguments.values()))
 
 
+@pytest.mark.parametrize("written", ["weights", "state"])
+def test_a_graph_that_saved_what_an_update_writes_is_refused(backend, written):
+    ops, arguments = ADAM.library(backend).ops, valid_update(ADAM, backend)
+    scale = torch.ones((), device=backend.device, requires_grad=True)
+    stale, sound = (
+        (tensor * scale).sum() for tensor in (arguments[written][-1], arguments["grad"])
+    )
+    ops.update(**arguments)
+    sound.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 def untouched(backend, rows, dim):
     """A huge bfloat16 table of which only the pages that a test touches take memory."""
     if backend.device != "cpu":

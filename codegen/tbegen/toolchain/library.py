@@ -18,7 +18,7 @@ from tbegen.compiler.manifest import INTERFACE
 from tbegen.errors import BuildError
 from tbegen.interrupts import uninterrupted
 from tbegen.spec import Signature
-from tbegen.toolchain import fakes
+from tbegen.toolchain import fakes, versions
 from tbegen.toolchain.builder import Built, built_together, find_or_build
 from tbegen.toolchain.loader_errors import cxx_runtime_remedy
 from tbegen.toolchain.restore import restore_signature
@@ -111,6 +111,7 @@ def _load(path: Path) -> Library:
                 "under another file name, or in a new process"
             )
         fakes.register(namespace, manifest)
+        versions.register(namespace)
         _by_namespace[namespace] = Library(path, manifest)
     return _by_namespace[namespace]
 
