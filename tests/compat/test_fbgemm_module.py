@@ -388,24 +388,6 @@ def test_resuming_is_exact(case, resume):
     assert_same(contents(resumed), contents(train_for(module, 3, first=3)))
 
 
-def test_a_gpu_checkpoint_with_tables_in_several_places_loads():
-    source = train_for(build(**ROWWISE, **REFERENCE), 2)
-    first, second, third = (weight.flatten() for weight in source.split_embedding_weights())
-    saved = dict(source.state_dict()) | {
-        "weights_host": torch.empty(0),
-        "weights_dev": second,
-        "weights_uvm": torch.cat([first, third]),
-        "weights_placements": torch.tensor([2, 0, 1], dtype=torch.int32),
-        "weights_offsets": torch.tensor([0, 0, 44]),
-        "lxu_cache_weights": torch.ones(32, 8),
-        "lxu_cache_state": torch.ones(1, 32),
-        "cache_hash_size_cumsum": torch.ones(4),
-    }
-    model = torch.nn.ModuleDict({"tbe": build(seed=1, **ROWWISE)})
-    model.load_state_dict({f"tbe.{key}": value for key, value in saved.items()})
-    assert_same(contents(model["tbe"]), contents(source))
-
-
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

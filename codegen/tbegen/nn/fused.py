@@ -1,6 +1,7 @@
 """The lookup whose backward updates the tables."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ class FusedLookup:
         self.is_sharded = is_sharded
         self.updater = _Updater(engine, optimizer, frozen)
         self.stepper = Stepper(self.updater, engine.device)
+        self.before_traced_lookup: Callable[[], None] = lambda: None
+        """For what the tables' owner checks in each lookup, and a compiled graph cannot."""
         self._plans_ahead = engine.plan.signature.targets != ("cpu",)
 
     def __call__(self, batch: Batch) -> torch.Tensor:

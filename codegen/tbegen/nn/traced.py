@@ -87,6 +87,7 @@ def fused_lookup(
 ) -> tuple[Tensor, Tensor]:
     """The output, and a stamp of the rows that it read. `anchor` is None when gradients are off."""
     fused, batch = _lookups[int(handle)], Batch(indices, offsets, per_sample_weights, batch_sizes)
+    fused.before_traced_lookup()
     stamp = torch.tensor(fused.updater.count, device="cpu")
     if anchor is None:
         return fused.engine.get().lookup(batch), stamp

@@ -1,6 +1,7 @@
 """The fused class's tensors: kept under FBGEMM's names, moved as its are, and lent to a lookup."""
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -15,6 +16,7 @@ from tbegen.compat.fbgemm.layout import PLACES, Layout
 from tbegen.errors import SpecError
 from tbegen.nn import TableBatchedEmbedding, memory
 from tbegen.spec import Optimizer, PerElement
+from tbegen.spec.engine import Storage
 from tbegen.spec.optimizer import declaration
 from tbegen.spec.state import State
 
@@ -31,8 +33,22 @@ class DoesNotHavePrefix(Exception):
 class _Borrower(TableBatchedEmbedding):
     """Made on the meta device, and then given views of the flat tensors to work on."""
 
-    def borrow(self, device: torch.device, **tensors: Any) -> None:
+    def borrow(self, device: torch.device, follow: Callable[[], None], **tensors: Any) -> None:
         self._attach(self._plan(self.signature, device), attrs.evolve(self._settled(), **tensors))
+        assert self._fused is not None
+        weak = weakref.WeakMethod(follow)  # or the tables would wait for the GC
+        self._fused.before_traced_lookup = lambda: (weak() or (lambda: None))()
+
+    def repoint(self, **tensors: Any) -> None:
+        """Unlike `borrow`, this keeps the lookup that a running graph refers to."""
+        old = self._settled()
+        for own, new in zip(_lent(old), _lent(attrs.evolve(old, **tensors)), strict=True):
+            own.data = new
+
+
+def _lent(storage: Storage) -> list[Tensor]:
+    states = (tensor for table in storage.states for tensor in table.values())
+    return [*storage.weights, *states, storage.step, storage.seed]
 
 
 @attrs.frozen
@@ -215,18 +231,22 @@ class FlatTables(SplitTables):
         )
         self._unfused = self._gradient_lookup(skipped)
         for core in self._core:
-            views = {store.key: self._views(name) for name, store in self._stores.items()}
-            keys = core.optimizer_states()[0]
-            core.borrow(
-                device,
-                weights=views["weight"],
-                states=[{key: views[key][t] for key in keys} for t in range(len(self._tables))],
-                step=self.iter.view(()),
-                seed=self.seed.view(()),
-                skipped=skipped,
-            )
+            core.borrow(device, self._follow_replacements, skipped=skipped, **self._loan(core))
             names = [*(f"{name}_{self._place}" for name in self._stores), "iter", "seed"]
-            self._addresses = {name: getattr(self, name).data_ptr() for name in names}
+            self._addresses = self._addresses_of(names)
+
+    def _loan(self, core: _Borrower) -> dict[str, Any]:
+        views = {store.key: self._views(name) for name, store in self._stores.items()}
+        keys = core.optimizer_states()[0]
+        return {
+            "weights": views["weight"],
+            "states": [{key: views[key][t] for key in keys} for t in range(len(self._tables))],
+            "step": self.iter.view(()),
+            "seed": self.seed.view(()),
+        }
+
+    def _addresses_of(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: getattr(self, name).data_ptr() for name in names}
 
     def _format_of(self, attribute: str) -> tuple[int, torch.dtype]:
         laid = self._layouts.get(attribute.removesuffix(f"_{self._place}"))
@@ -234,9 +254,14 @@ class FlatTables(SplitTables):
 
     def _follow_replacements(self) -> None:
         """`tensor.data = ...` and `set_` change a tensor's memory without telling its owner."""
-        for name, address in self._addresses.items():
-            if (tensor := getattr(self, name)).data_ptr() != address:
-                setattr(self, name, tensor)
+        if (addresses := self._addresses_of(self._addresses)) != self._addresses:
+            for name in addresses:
+                _require_like(
+                    name, getattr(self, name), *self._format_of(name), self.current_device
+                )
+            for core in self._core:
+                core.repoint(**self._loan(core))
+            self._addresses = addresses
 
     def _move(self, device: torch.device) -> None:
         was_meta, parameter = (

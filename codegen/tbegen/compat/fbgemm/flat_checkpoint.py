@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tbegen.compat.fbgemm import layout
+from tbegen.compat.fbgemm import layout, saved_cache
 from tbegen.compat.fbgemm.enums import OptimType
 from tbegen.compat.fbgemm.flat import FlatTables
 from tbegen.compat.fbgemm.layout import PLACES
@@ -73,6 +73,7 @@ class SavedFlatTables(FlatTables):
             return
         try:
             tables = self._tables_in(saved)
+            cached = saved_cache.cached_rows(saved, self._tables, self.feature_table_map)
         except ValueError as error:
             error_msgs.append(f"{prefix}{error}; build the module as the saved one was built")
             return
@@ -82,6 +83,10 @@ class SavedFlatTables(FlatTables):
                 return
             self._move(self.placeholder_autograd_tensor.device)
         self._restore(tables, saved)
+        if "weights" in tables:
+            views = self._views("weights")
+            for table, ids, values in cached:
+                views[table][ids.to(self.current_device)] = values.to(views[table])
 
     def _tables_in(self, saved: Mapping[str, Any]) -> dict[str, Sequence[Tensor]]:
         """The checkpoint's tables for each flat tensor that it holds in full."""
