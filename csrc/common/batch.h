@@ -29,8 +29,8 @@ struct Batch {
   std::vector<Segment> segments;  // in the order of their bags
   void* values;                   // the output, or its gradient
   int64_t value_count;
-  bool has_variable_size;  // or else each feature is one segment, and all are equally long
-  int64_t ticket;          // if not 0, names a training lookup to the update that follows it
+  bool has_variable_size = false;  // or else each feature is one segment, and all are equally long
+  int64_t ticket = 0;  // if not 0, names a training lookup to the update that follows it
 };
 
 // A number, or a 0-d tensor in device memory.

@@ -28,6 +28,7 @@ int bags_for_warp(const Context& context, const Batch& batch) {
 
 Descriptors describe_tables(const Context& context, const std::vector<Table>& tables,
                             const std::vector<int>& feature_tables) {
+  if (tables.size() > kMaxTables) refuse("CUDA serves at most ", kMaxTables, " tables in a module");
   Descriptors made{nullptr, nullptr, nullptr, int(tables.size()), 0, 0, 0, kWarp};
   std::vector<DeviceTable> described;
   std::vector<void*> states;

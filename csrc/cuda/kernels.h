@@ -71,6 +71,9 @@ struct BatchArgs {
 constexpr int kShortRun = 16;
 constexpr int kSlice = 128;
 
+// A run has 24 bits for its table.
+constexpr int kMaxTables = 16'777'215;
+
 struct alignas(16) Run {
   uint32_t row;
   uint32_t table : 24;

@@ -1,6 +1,7 @@
 """Inside DistributedDataParallel: two ranks over gloo, on the loopback interface."""
 
 import datetime
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from conformance_support import (
 from torch.nn.parallel import DistributedDataParallel
 
 import tbegen
+from tbegen.benchmark.ranks import leave_group
 
 
 class Model(torch.nn.Module):
@@ -77,7 +79,10 @@ def run_rank(backend, rank, store):
     UNPOOLED.library(backend)
     check_fused_tables_are_refused_unless_frozen(backend)
     check_sparse_gradients_are_averaged(backend, int(rank))
-    dist.destroy_process_group()
+    leave_group()
+    assert not [
+        name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()
+    ]
 
 
 def test_two_ranks(backend, tmp_path):

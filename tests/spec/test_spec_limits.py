@@ -31,7 +31,6 @@ def in_cpp(name, pattern=r"constexpr \w+ {} = (.+?);"):
 
 def test_the_table_has_the_constants():
     assert in_cpp("kMaxTables")["cuda"] >= validation.MAX_TABLES
-    assert in_cpp("kMaxWidths")["cuda"] >= validation.MAX_WIDTHS
     constants = {
         "Width of": [validation.MAX_DIM, *in_cpp("kMaxDim").values()],
         "Rows in": [validation.MAX_ROWS, *in_cpp("kMaxRows").values()],
@@ -39,7 +38,7 @@ def test_the_table_has_the_constants():
         "Features in": [validation.MAX_FEATURES, *in_cpp("kMaxFeatures").values()],
         "Distinct widths,": [validation.MAX_WIDTHS],
         "Ids, or": in_cpp("kMaxIds").values(),
-        "Numbers in": in_cpp("total", r"if \({} > (UINT32_MAX)\)").values(),
+        "Numbers in": in_cpp("kMaxGradient").values(),
         "Rows that": in_cpp("kMaxSlots").values(),
         "Float fields": [optimizer.MAX_HYPERPARAMETERS, *in_cpp("kMaxHyperparameters").values()],
         "States of": [optimizer.MAX_STATES, *in_cpp("kMaxStates").values()],

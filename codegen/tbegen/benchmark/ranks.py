@@ -1,6 +1,7 @@
 """Runs a measurement on several ranks of this machine, which talk over loopback."""
 
 import faulthandler
+import gc
 import multiprocessing.connection
 import os
 import pickle
@@ -14,6 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+# DDP imports this. Once a group exists, that would keep the group for ever as a default argument.
+import torch.distributed.nn
 
 from tbegen.errors import SpecError, TbegenError
 
@@ -93,4 +97,10 @@ def _run(
         print(error)  # the others may now fail for want of this rank
         result = error
     (folder / str(rank)).write_bytes(pickle.dumps(result))
+    leave_group()
+
+
+def leave_group() -> None:
+    """Ends gloo's threads. One that frees a tensor while Python exits aborts the process."""
+    gc.collect()  # a module in a cycle may hold the group
     dist.destroy_process_group()
