@@ -15,3 +15,7 @@ class TraceError(SpecError):
 
 class BuildError(TbegenError, RuntimeError):
     """A library could not be built, found or loaded."""
+
+
+class TrainingError(TbegenError, RuntimeError):
+    """A module is trained in a way that would give wrong results."""

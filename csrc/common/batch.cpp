@@ -15,4 +15,12 @@ void throw_bad_offset(int64_t position, int64_t offset, int64_t ids, const char*
          note);
 }
 
+void throw_non_finite(const std::string& table, int64_t id, const char* note) {
+  throw std::runtime_error(
+      message("a gradient is not finite: that of id ", id, " of table '", table,
+              "'. Such rows kept their weights and state, and the others were updated; find what "
+              "overflows, or pass grad_scaler= if the loss is scaled",
+              note));
+}
+
 }  // namespace tbegen

@@ -10,6 +10,12 @@
 
 namespace tbegen {
 
+// Stands for the table of a feature that a step leaves out. Its ids are not read.
+constexpr int kNoTable = -1;
+
+// Stands for the winner of a bag in which no id counts.
+constexpr int32_t kNoWinner = -1;
+
 // Consecutive bags that read one table: a feature, or one rank's part of a feature.
 struct Segment {
   int table;
@@ -29,7 +35,11 @@ struct Batch {
   std::vector<Segment> segments;  // in the order of their bags
   void* values;                   // the output, or its gradient
   int64_t value_count;
-  bool has_variable_size = false;  // or else each feature is one segment, and all are equally long
+  // For max pooling, laid out as `values`: the position in `indices` of the first id that has each
+  // maximum. A lookup writes them unless this is null. Only the winner gets that number's gradient.
+  int32_t* winners = nullptr;
+  // If not, each of the tables' own features is one segment, and all are equally long.
+  bool has_own_layout = false;
   int64_t ticket = 0;  // if not 0, names a training lookup to the update that follows it
 };
 
@@ -55,12 +65,25 @@ struct Clock {
   }
 };
 
+// The bits of Step::rules. Those on rows concern a row's summed and scaled gradient.
+enum Rule {
+  kSkipZeroRows = 1,     // a row whose gradient is all zeros is left as it is
+  kRefuseNonFinite = 2,  // so is one with an infinity or NaN, and then throw_non_finite is due
+  kWasChecked = 4,       // CUDA drops a step with a bad batch silently: its lookup reports that
+};
+
 // One optimizer step on the summed gradient of its batches.
 struct Step {
   std::vector<Batch> batches;
   std::vector<Hyperparameter> hyperparameters;
   std::vector<bool> frozen;  // by table
   Clock clock;
+  // These two are on the tables' device, and may be null. The sum of a row of table t is multiplied
+  // by scales[t * scale_stride]. If *skip is not 0, no row changes and no count advances.
+  const float* scales = nullptr;
+  const float* skip = nullptr;
+  int scale_stride = 0;
+  int rules = 0;
 };
 
 template <class... Parts>
@@ -85,5 +108,7 @@ inline std::string table_name(const std::vector<std::string>& names, size_t tabl
                                const char* note = "");
 [[noreturn]] void throw_bad_offset(int64_t position, int64_t offset, int64_t ids,
                                    const char* note = "");
+// The runtime raises this as FloatingPointError.
+[[noreturn]] void throw_non_finite(const std::string& table, int64_t id, const char* note = "");
 
 }  // namespace tbegen

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <initializer_list>
 
-#include "common/state.h"
+#include "common/add_gradient.h"
 
 namespace tbegen {
 
@@ -55,7 +55,7 @@ Library describe(const char* name_space, const char* manifest, const int (&dims)
   library.hyperparameter_names = hyperparameter_names;
   if constexpr (!std::is_void_v<typename Config::Optimizer>) {
     using States = typename Config::Optimizer::States;
-    library.has_optimizer = true;
+    library.has_optimizer = !std::is_same_v<typename Config::Optimizer, AddGradient>;
     library.hyperparameter_count = Config::Optimizer::kHyperparameters;
     library.state_count = States::kCount;
     unrolled<States::kCount>([&](auto slot) {

@@ -16,7 +16,7 @@
 
 namespace tbegen {
 
-enum class Pooling { kSum, kMean, kNone };
+enum class Pooling { kSum, kMean, kNone, kMax };
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64, kUInt8, kOther };
 
 struct Float16 {
@@ -71,9 +71,23 @@ struct Encoding {
   TBEGEN_INLINE bool is_pruned_id(int64_t id) const { return allows_pruned_ids && id == kPrunedId; }
 };
 
+// A table's own step, which leaves out the updates that it was frozen for.
+struct TableClock {
+  int64_t* count;      // if null, the table has the step of its set
+  bool counts_frozen;  // whether `count` is of the updates left out, or of the others
+
+  // Call once in each update, whose number in the set is `step`.
+  TBEGEN_INLINE int64_t advance(int64_t step, bool is_frozen) const {
+    if (!count) return step;
+    *count += is_frozen == counts_frozen;
+    return counts_frozen ? step - *count : *count;
+  }
+};
+
 struct Table {
   void* weight;
   void* state[kMaxStates];
+  TableClock clock;
   RowIds ids;
   uint64_t name_hash;
   uint32_t rows;

@@ -82,7 +82,7 @@ BatchArgs describe_batch(const Context& context, const Batch& batch) {
                  ceil_div(int(batch.bags), bags),
                  context.sink,
                  context.library.skip_bad_ids};
-  if (batch.has_variable_size) {
+  if (batch.has_own_layout) {
     const size_t bytes = batch.segments.size() * sizeof(Segment);
     void* const memory = context.allocate(bytes);
     upload(context.stream, memory, batch.segments.data(), bytes);

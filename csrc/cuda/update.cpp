@@ -35,7 +35,7 @@ void UpdateLaunch::begin(const Context& context, const Step& step, const uint8_t
   args_.frozen = frozen;
   int64_t offset_bits = 0;
   for (const Batch& batch : step.batches) {
-    if (!batch.has_variable_size) continue;
+    if (!batch.has_own_layout) continue;
     for (const Segment& segment : batch.segments) offset_bits |= segment.value_offset;
   }
   args_.grad_address_bits =

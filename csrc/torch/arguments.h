@@ -29,11 +29,16 @@ struct TableArguments {
   Numbers first_ids;
   std::vector<std::string> names;
   EncodingArguments encoding = {};
+  Tensors steps = {};  // 0-d int64, for each TableClock
+  bool counts_frozen = false;
 };
 
 // Checked tables, and the tensors that keep their memory alive.
 struct TableSet {
   TableSet(const Library&, TableArguments);
+  // Tables without memory, for the norms of their gradients.
+  TableSet(const Library&, Device, const Numbers& rows, const Numbers& dims,
+           const Numbers& padding);
 
   // False if a tensor's memory has moved, as in share_memory_(), or a table was reshaped.
   bool is_current() const;
@@ -51,6 +56,8 @@ struct BatchArguments {
   std::optional<Tensor> sample_weights;
   Numbers batch_sizes;  // for each feature, each rank's; empty if all are equal
   int64_t ticket = 0;
+  // If not the tables' own: each feature's table, or minus its width to leave it out.
+  Numbers features = {};
 };
 
 // Which tensors a call must not share with its caller, who may reuse them while it still runs.
@@ -64,6 +71,8 @@ struct Lookup {
   Lookup(const TableSet&, const BatchArguments&, Copies = {});
 
   Tensor allocate_output(const TableSet&);
+  Tensor allocate_winners(const TableSet&);
+  void set_winners(const TableSet&, const Tensor&);
   void set_gradient(const TableSet&, const Tensor& grad, Copies = {});
 
   Batch batch{};
@@ -72,7 +81,7 @@ struct Lookup {
 
  private:
   void* hold(const char* name, const Tensor&, Device, bool copy);
-  void lay_out(const TableSet&, const Numbers& batch_sizes);
+  void lay_out(const TableSet&, const Numbers& batch_sizes, const Numbers& own_features);
 };
 
 }  // namespace tbegen

@@ -29,7 +29,13 @@ class Channel {
   virtual void forward(const TableSet&, const Batch&, int64_t* skipped) = 0;
   virtual void sample_weight_gradient(const TableSet&, const Batch&, float* result) = 0;
   virtual void update(Update) = 0;
+  // Writes the norm of each table's gradient, whose rows are sums, to `result` on the device.
+  // `order` is positive, or infinity. Only in a library whose optimizer is AddGradient. It reads no
+  // weights, and takes no scales. CUDA gives zeros for a bad batch.
+  virtual void norms(const Update&, double order, float* result) = 0;
   virtual Copies update_copies() const = 0;
+  // Makes what the caller does next follow the pending updates. On CUDA the host does not wait.
+  virtual void follow() = 0;
   // Finishes pending work, and throws its first error.
   virtual void wait() = 0;
 };

@@ -41,6 +41,8 @@ class SyncChannel : public Channel {
 
   void update(Update update) override { apply(update); }
   Copies update_copies() const override { return {}; }
+  void norms(const Update&, double, float*) override { refuse("TODO"); }
+  void follow() override { wait(); }
   void wait() override {}
 
  protected:

@@ -117,6 +117,14 @@ class SyncChannel : public Channel {
   // The stream orders the first part of an update before whatever the caller does next.
   Copies update_copies() const override { return {}; }
 
+  void norms(const Update&, double, float*) override { refuse("TODO"); }
+
+  void follow() override {
+    Call call(device_);
+    const std::lock_guard lock(mutex_);
+    follow_updates(call);
+  }
+
   void wait() override {
     Call call(device_);
     if (call.is_capturing) {

@@ -21,9 +21,9 @@ Lookup::Lookup(const TableSet& set, const BatchArguments& given, Copies copies) 
   batch.offsets.wide = is_wide("offsets", given.offsets);
   batch.ids = given.indices.numel();
   batch.bags = given.offsets.numel() - 1;
-  batch.has_variable_size = !given.batch_sizes.empty();
+  batch.has_own_layout = !given.batch_sizes.empty() || !given.features.empty();
   batch.ticket = given.ticket;
-  lay_out(set, given.batch_sizes);
+  lay_out(set, given.batch_sizes, given.features);
   batch.indices.data = hold("indices", given.indices, set.device, copies.ids);
   batch.offsets.data = hold("offsets", given.offsets, set.device, copies.ids);
   if (!given.sample_weights) return;
@@ -31,6 +31,9 @@ Lookup::Lookup(const TableSet& set, const BatchArguments& given, Copies copies) 
   const Tensor& weights = *given.sample_weights;
   if (set.library.pooling == Pooling::kNone) {
     refuse("per_sample_weights needs pooling \"sum\" or \"mean\"; multiply the output instead");
+  }
+  if (set.library.pooling == Pooling::kMax) {
+    refuse("per_sample_weights needs pooling \"sum\" or \"mean\", not \"max\"; leave them out");
   }
   if (dtype_of(weights) != Dtype::kFloat32 || !has_shape(weights, {batch.ids})) {
     refuse("per_sample_weights is ", summary_of(weights), "; pass float32 of shape [", batch.ids,
@@ -44,6 +47,19 @@ Tensor Lookup::allocate_output(const TableSet& set) {
   Tensor output = allocate(output_shape, set.library.output_dtype, set.device);
   batch.values = output.data_ptr();
   return output;
+}
+
+Tensor Lookup::allocate_winners(const TableSet& set) {
+  tensors.push_back(allocate(output_shape, Dtype::kInt32, set.device));
+  batch.winners = static_cast<int32_t*>(tensors.back().data_ptr());
+  return tensors.back();
+}
+
+void Lookup::set_winners(const TableSet& set, const Tensor& winners) {
+  if (dtype_of(winners) != Dtype::kInt32 || !has_shape(winners, output_shape)) {
+    refuse("winners is ", summary_of(winners), "; it must be int32 of the output's shape");
+  }
+  batch.winners = static_cast<int32_t*>(hold("winners", winners, set.device, false));
 }
 
 void Lookup::set_gradient(const TableSet& set, const Tensor& grad, Copies copies) {
@@ -65,10 +81,24 @@ void* Lookup::hold(const char* name, const Tensor& tensor, Device device, bool c
   return tensors.back().data_ptr();
 }
 
-void Lookup::lay_out(const TableSet& set, const Numbers& batch_sizes) {
-  const int64_t features = set.feature_tables.size();
-  const auto dim_of = [&](int64_t f) { return set.tables[set.feature_tables[f]].dim; };
+void Lookup::lay_out(const TableSet& set, const Numbers& batch_sizes, const Numbers& own) {
+  for (int64_t table : own) {
+    if (table >= int64_t(set.tables.size()) || table < -kMaxDim)
+      refuse("there is no table ", table);
+  }
+  const int64_t features = own.empty() ? set.feature_tables.size() : own.size();
+  const auto table_of = [&](int64_t f) {
+    return own.empty() ? set.feature_tables[f] : own[f] < 0 ? kNoTable : int(own[f]);
+  };
+  const auto dim_of = [&](int64_t f) {
+    return table_of(f) == kNoTable ? int(-own[f]) : set.tables[table_of(f)].dim;
+  };
   const bool pooled = set.library.pooling != Pooling::kNone;
+  for (int64_t f = 1; !pooled && f < features; ++f) {
+    if (dim_of(f) == dim_of(0)) continue;
+    refuse("pooling \"none\" needs one width, but the tables have ", dim_of(0), " and ", dim_of(f),
+           "; look each width up separately");
+  }
 
   if (batch_sizes.empty()) {
     if (batch.bags < 0 || batch.bags % features != 0) {
@@ -80,7 +110,7 @@ void Lookup::lay_out(const TableSet& set, const Numbers& batch_sizes) {
     batch.segments.reserve(features);
     for (int64_t f = 0; f < features; columns += dim_of(f++)) {
       // An empty output has no address to add an offset to.
-      batch.segments.push_back({set.feature_tables[f], f * size, size, size ? columns : 0, 0});
+      batch.segments.push_back({table_of(f), f * size, size, size ? columns : 0, 0});
     }
     for (Segment& segment : batch.segments) segment.value_stride = columns;
     output_shape = pooled ? Shape{size, columns} : Shape{batch.ids, dim_of(0)};
@@ -89,7 +119,7 @@ void Lookup::lay_out(const TableSet& set, const Numbers& batch_sizes) {
   }
 
   const char* const name = "batch_size_per_feature_per_rank";
-  if (!pooled) refuse(name, " needs pooling \"sum\" or \"mean\"; with \"none\", leave it out");
+  if (!pooled) refuse(name, " needs pooling; with \"none\", leave it out");
   if (batch_sizes.size() % features != 0) {
     refuse(name, " must have one list for each of the ", features, " features, all equally long");
   }
@@ -99,8 +129,7 @@ void Lookup::lay_out(const TableSet& set, const Numbers& batch_sizes) {
     if (batch_sizes[i] < 0 || batch_sizes[i] > kMaxIds) {
       refuse(name, " holds ", batch_sizes[i], "; use sizes from 0 to ", kMaxIds);
     }
-    batch.segments.push_back(
-        {set.feature_tables[i / ranks], bags, batch_sizes[i], 0, dim_of(i / ranks)});
+    batch.segments.push_back({table_of(i / ranks), bags, batch_sizes[i], 0, dim_of(i / ranks)});
   }
   if (bags != batch.bags) {
     refuse("offsets has ", batch.bags + 1, " entries, but ", name, " adds up to ", bags,

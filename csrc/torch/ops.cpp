@@ -7,14 +7,10 @@
 #include <map>
 #include <mutex>
 
-#include "torch/backend.h"
+#include "torch/update.h"
 
 namespace tbegen {
 namespace {
-
-using OptionalTensor = std::optional<Tensor>;
-template <class T>
-using OptionalList = std::optional<std::vector<T>>;
 
 // torch 2.13's own conversion to std::string leaks a copy, so ops take the handles and free them.
 using Texts = std::vector<StringHandle>;
@@ -103,34 +99,10 @@ std::shared_ptr<const Binding> binding_for(int64_t handle) {
   return binding;
 }
 
-Update start_update(std::shared_ptr<const TableSet> tables, const std::vector<double>& values) {
-  const Library& library = registry().library;
-  if (!library.has_optimizer || !tables->arguments.state) {
-    refuse(library.name_space, " has no optimizer for these tables; name one in the signature");
+void require_optimizer(const TableSet& set) {
+  if (!set.library.has_optimizer || !set.arguments.state) {
+    refuse(set.library.name_space, " has no optimizer for these tables; name one in the signature");
   }
-  if (int(values.size()) != library.hyperparameter_count) {
-    std::string names;
-    for (int i = 0; i < library.hyperparameter_count; ++i) {
-      names += message(i ? ", " : "", library.hyperparameter_names[i]);
-    }
-    refuse("hyperparameters has ", values.size(), " values; pass [", names, "]");
-  }
-  Update update{tables, {}, {}};
-  update.step.frozen.resize(tables->tables.size());
-  for (double value : values)
-    update.step.hyperparameters.push_back({value, nullptr, Dtype::kOther});
-  return update;
-}
-
-void add_batch(Update& update, const BatchArguments& arguments, const Tensor& grad, Copies copies) {
-  Lookup lookup(*update.tables, arguments, copies);
-  lookup.set_gradient(*update.tables, grad, copies);
-  update.step.batches.push_back(std::move(lookup.batch));
-  update.tensors.insert(update.tensors.end(), lookup.tensors.begin(), lookup.tensors.end());
-  int64_t ids = 0, bags = 0;
-  for (const Batch& batch : update.step.batches) ids += batch.ids, bags += batch.bags;
-  if (ids > kMaxIds || bags > kMaxIds)
-    refuse("one step may have ", kMaxIds, " ids or bags at most");
 }
 
 Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& arguments,
@@ -139,6 +111,16 @@ Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& argu
   Tensor output = lookup.allocate_output(set);
   channel.forward(set, lookup.batch, skipped);
   return output;
+}
+
+// Max pooling's output and winners.
+std::tuple<Tensor, Tensor> look_up_winners(const TableSet& set, Channel& channel,
+                                           const BatchArguments& arguments, int64_t* skipped) {
+  if (set.library.pooling != Pooling::kMax) refuse("only pooling \"max\" has winners");
+  Lookup lookup(set, arguments);
+  Tensor output = lookup.allocate_output(set), winners = lookup.allocate_winners(set);
+  channel.forward(set, lookup.batch, skipped);
+  return {output, winners};
 }
 
 Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
@@ -170,9 +152,10 @@ void update(Tensors weights, Tensors state, Tensor grad, Tensor indices, Tensor 
                                                                     {},
                                                                     {}});
   Channel& channel = public_channel(*set);
+  require_optimizer(*set);
   Update update = start_update(set, hyperparameters);
   update.step.clock = {nullptr, nullptr, int64_t(step), seed};
-  add_batch(update, {indices, offsets, sample_weights, batch_sizes}, grad, channel.update_copies());
+  add_batch(update, channel, {indices, offsets, sample_weights, batch_sizes}, grad, std::nullopt);
   channel.update(std::move(update));
 }
 
@@ -185,9 +168,10 @@ void wait() {
   }
 }
 
-int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
-             Numbers feature_table_map, Numbers padding_idx, Tensors row_keys, Numbers first_ids,
-             Texts names, Texts formats, Numbers dims, Tensors remappings, bool allow_pruned_ids) {
+int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters, Tensors steps,
+             bool counts_frozen, Numbers feature_table_map, Numbers padding_idx, Tensors row_keys,
+             Numbers first_ids, Texts names, Texts formats, Numbers dims, Tensors remappings,
+             bool allow_pruned_ids) {
   const auto set = std::make_shared<TableSet>(
       registry().library, TableArguments{std::move(weights),
                                          std::move(state),
@@ -196,7 +180,9 @@ int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters,
                                          row_keys,
                                          first_ids,
                                          take(names),
-                                         {take(formats), dims, remappings, allow_pruned_ids}});
+                                         {take(formats), dims, remappings, allow_pruned_ids},
+                                         steps,
+                                         counts_frozen});
   bool valid = counters.size() == 3;
   for (const Tensor& counter : counters) {
     valid = valid && counter.defined() && dtype_of(counter) == Dtype::kInt64 &&
@@ -215,6 +201,8 @@ void release(int64_t handle) {
 }
 
 void flush(int64_t handle) { binding_for(handle)->channel->wait(); }
+
+void follow(int64_t handle) { binding_for(handle)->channel->follow(); }
 
 Tensor bound_lookup(int64_t handle, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
                     Numbers batch_sizes, int64_t ticket) {
@@ -235,38 +223,74 @@ Tensor bound_sample_weight_gradient(int64_t handle, Tensor grad, Tensor indices,
   return result;
 }
 
-// `lookups` holds each lookup's gradient, indices and offsets in turn. The optional lists have an
-// entry for each lookup, or each hyperparameter; converting a list takes microseconds, so the
-// common call leaves them out.
-void bound_update(int64_t handle, Tensors lookups, std::vector<double> hyperparameters,
-                  OptionalList<OptionalTensor> sample_weights, OptionalList<Numbers> batch_sizes,
-                  OptionalList<OptionalTensor> on_device, OptionalList<int64_t> frozen,
-                  OptionalList<int64_t> tickets) {
+std::tuple<Tensor, Tensor> bound_winners(int64_t handle, Tensor indices, Tensor offsets,
+                                         OptionalTensor sample_weights, Numbers batch_sizes) {
   const auto binding = binding_for(handle);
+  return look_up_winners(*binding->tables, *binding->channel,
+                         {indices, offsets, sample_weights, batch_sizes}, binding->counter(2));
+}
+
+void bound_update(int64_t handle, Tensors lookups, OptionalList<OptionalTensor> sample_weights,
+                  OptionalList<Numbers> batch_sizes, OptionalList<Numbers> features,
+                  OptionalList<OptionalTensor> winners, OptionalList<int64_t> tickets,
+                  std::vector<double> hyperparameters, OptionalList<OptionalTensor> on_device,
+                  OptionalList<int64_t> frozen, OptionalTensor scales, OptionalTensor skip,
+                  int64_t rules) {
+  const auto binding = binding_for(handle);
+  require_optimizer(*binding->tables);
   Update update = start_update(binding->tables, hyperparameters);
   update.step.clock = {binding->counter(0), binding->counter(1), 0, 0};
+  update.step.rules = int(rules);
   update.tensors = binding->counters;
   for (int64_t table : frozen.value_or(Numbers{})) update.step.frozen.at(table) = true;
-  for (size_t i = 0; on_device && i < on_device->size(); ++i) {
-    if (!on_device->at(i)) continue;
-    const Tensor& value = *on_device->at(i);
-    Hyperparameter& target = update.step.hyperparameters.at(i);
-    if (value.numel() != 1 || dtype_of(value) > Dtype::kFloat64 || !storage_covers(value) ||
-        !(device_of(value) == binding->tables->device)) {
-      refuse(registry().library.hyperparameter_names[i], " is ", summary_of(value),
-             "; use a number, or a 0-d floating-point tensor on the tables' device");
-    }
-    target = {0, value.data_ptr(), dtype_of(value)};
-  }
-  for (size_t i = 0; i < lookups.size() / 3; ++i) {
-    const BatchArguments arguments{lookups[3 * i + 1], lookups[3 * i + 2],
-                                   sample_weights ? sample_weights->at(i) : std::nullopt,
-                                   batch_sizes ? batch_sizes->at(i) : Numbers{},
-                                   tickets ? tickets->at(i) : 0};
-    add_batch(update, arguments, lookups[3 * i], binding->channel->update_copies());
-  }
+  if (on_device) read_on_device(update, *on_device);
+  set_scaling(update, *binding->channel, scales, skip);
+  add_batches(update, *binding->channel,
+              {std::move(lookups), sample_weights, batch_sizes, features, winners, tickets});
   binding->channel->update(std::move(update));
 }
+
+// A lazy gradient outlives its module's tensors, as under FSDP, so these two use none of them.
+Update start_sums(std::shared_ptr<const TableSet> set, const LookupLists& lists) {
+  if (set->library.has_optimizer || set->library.formats) {
+    refuse("gradients are summed by a library of float tables that has no optimizer");
+  }
+  Update update = start_update(set, {});
+  update.step.clock = {nullptr, nullptr, 1, 0};
+  update.step.rules = kWasChecked;
+  add_batches(update, public_channel(*set), lists);
+  return update;
+}
+
+void add_gradient(Tensors targets, Numbers padding_idx, Tensors lookups,
+                  OptionalList<OptionalTensor> sample_weights, OptionalList<Numbers> batch_sizes,
+                  OptionalList<Numbers> features, OptionalList<OptionalTensor> winners,
+                  OptionalTensor scales) {
+  const auto set = std::make_shared<TableSet>(
+      registry().library,
+      TableArguments{std::move(targets), Tensors{}, {}, padding_idx, {}, {}, {}});
+  Update update = start_sums(set, {lookups, sample_weights, batch_sizes, features, winners, {}});
+  Channel& channel = public_channel(*set);
+  set_scaling(update, channel, scales, std::nullopt);
+  channel.update(std::move(update));
+}
+
+Tensor norms(Numbers rows, Numbers dims, Numbers padding_idx, Tensors lookups,
+             OptionalList<OptionalTensor> sample_weights, OptionalList<Numbers> batch_sizes,
+             OptionalList<Numbers> features, OptionalList<OptionalTensor> winners, double order) {
+  if (lookups.empty() || !(order > 0)) refuse("a norm needs a lookup, and a positive order");
+  const auto set = std::make_shared<TableSet>(registry().library, device_of(lookups[0]), rows, dims,
+                                              padding_idx);
+  const Update update =
+      start_sums(set, {lookups, sample_weights, batch_sizes, features, winners, {}});
+  Tensor result = allocate({int64_t(rows.size())}, Dtype::kFloat32, set->device);
+  public_channel(*set).norms(update, order, static_cast<float*>(result.data_ptr()));
+  return result;
+}
+
+#define TBEGEN_LOOKUPS                                                                         \
+  "Tensor[] lookups, Tensor?[]? per_sample_weights, int[][]? batch_sizes, int[][]? features, " \
+  "Tensor?[]? winners"
 
 struct Op {
   const char* schema;
@@ -286,22 +310,31 @@ constexpr Op kOps[] = {
      "Tensor[]? row_keys=None) -> ()",
      TORCH_BOX(&update)},
     {"wait() -> ()", TORCH_BOX(&wait), false},
-    {"_bind(Tensor[] weights, Tensor[]? state, Tensor[] counters, int[] feature_table_map, "
+    {"_bind(Tensor[] weights, Tensor[]? state, Tensor[] counters, Tensor[] steps, "
+     "bool counts_frozen, int[] feature_table_map, "
      "int[] padding_idx, Tensor[] row_keys, int[] first_ids, str[] names, str[] formats, "
      "int[] dims, Tensor[] remappings, bool allow_pruned_ids) -> int",
      TORCH_BOX(&bind)},
     {"_release(int handle) -> ()", TORCH_BOX(&release), false},
     {"_flush(int handle) -> ()", TORCH_BOX(&flush), false},
+    {"_follow(int handle) -> ()", TORCH_BOX(&follow), false},
     {"_lookup(int handle, Tensor indices, Tensor offsets, Tensor? per_sample_weights, "
      "int[] batch_sizes, int ticket) -> Tensor",
      TORCH_BOX(&bound_lookup)},
     {"_sample_weight_gradient(int handle, Tensor grad, Tensor indices, Tensor offsets, "
      "Tensor per_sample_weights, int[] batch_sizes) -> Tensor",
      TORCH_BOX(&bound_sample_weight_gradient)},
-    {"_update(int handle, Tensor[] lookups, float[] hyperparameters, Tensor?[]? "
-     "per_sample_weights, int[][]? batch_sizes, Tensor?[]? on_device, int[]? frozen, "
-     "int[]? tickets) -> ()",
+    {"_winners(int handle, Tensor indices, Tensor offsets, Tensor? per_sample_weights, "
+     "int[] batch_sizes) -> (Tensor, Tensor)",
+     TORCH_BOX(&bound_winners)},
+    {"_update(int handle, " TBEGEN_LOOKUPS ", int[]? tickets, float[] hyperparameters, "
+     "Tensor?[]? on_device, int[]? frozen, Tensor? scales, Tensor? skip, int rules) -> ()",
      TORCH_BOX(&bound_update)},
+    {"_add_gradient(Tensor(a!)[] targets, int[] padding_idx, " TBEGEN_LOOKUPS
+     ", Tensor? scales) -> ()",
+     TORCH_BOX(&add_gradient)},
+    {"_norms(int[] rows, int[] dims, int[] padding_idx, " TBEGEN_LOOKUPS ", float order) -> Tensor",
+     TORCH_BOX(&norms)},
 };
 
 void implement(const char* dispatch_key, bool takes_tensors) {

@@ -109,6 +109,15 @@ void require_fitting(const Library& library, const EncodingArguments& given, siz
   }
 }
 
+uint32_t padding_of(const Numbers& padding_idx, size_t t, int64_t rows, const std::string& name) {
+  const int64_t padding = padding_idx.empty() ? -1 : padding_idx[t];
+  if (padding < -1 || padding >= rows) {
+    refuse("padding_idx of table '", name, "' is ", padding, "; use one of its ", rows,
+           " rows, or -1 for none");
+  }
+  return padding < 0 ? kNoRow : uint32_t(padding);
+}
+
 // Two threads would update shared memory at once, each from its own gradient.
 void refuse_overlap(const TableArguments& arguments) {
   std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
@@ -142,6 +151,7 @@ TableSet::TableSet(const Library& library, TableArguments given)
   require_one_each("padding_idx", arguments.padding_idx.size(), count);
   require_one_each("first_ids", arguments.first_ids.size(), count);
   require_one_each("row_keys", arguments.row_keys.size(), count);
+  require_one_each("steps", arguments.steps.size(), count);
   require_fitting(library, arguments.encoding, count);
   if (arguments.state && arguments.state->size() != count * library.state_count) {
     std::string names;
@@ -172,16 +182,12 @@ TableSet::TableSet(const Library& library, TableArguments given)
       table.ids.keys = static_cast<const int64_t*>(
           memory_of(arguments.row_keys[t], Dtype::kInt64, {rows}, device, "row_keys", name));
     }
-    const int64_t padding = arguments.padding_idx.empty() ? -1 : arguments.padding_idx[t];
-    if (padding < -1 || padding >= rows) {
-      refuse("padding_idx of table '", name, "' is ", padding, "; use one of its ", rows,
-             " rows, or -1 for none");
+    if (!arguments.steps.empty()) {
+      table.clock.counts_frozen = arguments.counts_frozen;
+      table.clock.count = static_cast<int64_t*>(
+          memory_of(arguments.steps[t], Dtype::kInt64, {}, device, "step", name));
     }
-    table.padding = padding < 0 ? kNoRow : uint32_t(padding);
-    if (library.pooling == Pooling::kNone && dim != tables[0].dim) {
-      refuse("pooling \"none\" needs one width, but the tables have ", tables[0].dim, " and ", dim,
-             "; look each width up separately");
-    }
+    table.padding = padding_of(arguments.padding_idx, t, rows, name);
     if (arguments.feature_table_map.empty()) feature_tables.push_back(int(t));
   }
   for (int64_t table : arguments.feature_table_map) {
@@ -193,6 +199,27 @@ TableSet::TableSet(const Library& library, TableArguments given)
   if (arguments.state) refuse_overlap(arguments);
 }
 
+TableSet::TableSet(const Library& library, Device device, const Numbers& rows, const Numbers& dims,
+                   const Numbers& padding)
+    : library(library), tables(rows.size()), device(device) {
+  if (rows.empty() || rows.size() > kMaxTables || dims.size() != rows.size()) {
+    refuse("rows and dims must each have an entry for each table");
+  }
+  require_one_each("padding_idx", padding.size(), rows.size());
+  for (size_t t = 0; t < rows.size(); ++t) {
+    const int* const end = library.dims + library.dim_count;
+    const int* const found = std::find(library.dims, end, dims[t]);
+    if (found == end || rows[t] < 0 || rows[t] > kMaxRows) {
+      refuse("this library serves no table of ", rows[t], " x ", dims[t]);
+    }
+    tables[t].rows = uint32_t(rows[t]);
+    tables[t].dim = *found;
+    tables[t].width = int(found - library.dims);
+    tables[t].padding = padding_of(padding, t, rows[t], table_name({}, t));
+    feature_tables.push_back(int(t));
+  }
+}
+
 bool TableSet::is_current() const {
   for (size_t t = 0; t < tables.size(); ++t) {
     const Tensor& weight = arguments.weights[t];
@@ -200,6 +227,8 @@ bool TableSet::is_current() const {
         weight.size(0) != tables[t].rows)
       return false;
     if (tables[t].ids.keys && arguments.row_keys[t].data_ptr() != tables[t].ids.keys) return false;
+    const int64_t* const count = tables[t].clock.count;
+    if (count && arguments.steps[t].data_ptr() != count) return false;
     const void* const remapping = tables[t].encoding.remapping;
     if (remapping && arguments.encoding.remappings[t].data_ptr() != remapping) return false;
     for (int s = 0; arguments.state && s < library.state_count; ++s) {

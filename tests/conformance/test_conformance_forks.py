@@ -15,7 +15,7 @@ from conformance_support import in_fresh_process
 from kv_support import DIM, module
 
 from tbegen import Table, forks
-from tbegen.nn import engines
+from tbegen.runtime import native
 
 pytestmark = pytest.mark.backends("cpu")
 ROWS = 50_000
@@ -88,7 +88,7 @@ def fork_beside_writes():
 
 def fork_beside_a_first_lookup(backend):
     dense, started = SGD.module(backend, [Table(1, 16)]), threading.Event()
-    library_for = engines.library_for
+    library_for = native.library_for
 
     def slowly(plan):
         started.set()
@@ -99,7 +99,7 @@ def fork_beside_a_first_lookup(backend):
     def look_up():
         dense(torch.tensor([0]), torch.tensor([0, 1]))
 
-    with mock.patch.object(engines, "library_for", slowly), repeating(look_up):
+    with mock.patch.object(native, "library_for", slowly), repeating(look_up):
         started.wait()
         in_child(look_up)
 

@@ -24,7 +24,7 @@ from tbegen.benchmark.workloads import Workload
 from tbegen.cli import main
 from tbegen.distributed import ShardedEmbedding
 from tbegen.errors import BuildError
-from tbegen.nn import engines
+from tbegen.runtime import native as engines
 from tbegen.toolchain import builder
 
 ROOT = Path(__file__).parents[2]

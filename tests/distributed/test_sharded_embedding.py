@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tbegen import Table, TableBatchedEmbedding, optim
 from tbegen.distributed import ShardedEmbedding
-from tbegen.nn.engines import NativeEngine
+from tbegen.runtime.native import NativeEngine
 
 # One state for each element, one for each row, and a formula that reads the step.
 OPTIMIZER = optim.PartialRowwiseAdam(lr=0.05, eps=1e-3)

@@ -16,7 +16,7 @@ from joined_batch import Bags, positions_of, samples_of
 from ranks import backend_name, on_ranks, require_peer
 
 from tbegen import Table, TableBatchedEmbedding, optim
-from tbegen.nn.engines import NativeEngine
+from tbegen.runtime.native import NativeEngine
 
 # Row-wise on 3 ranks, "few" has an empty shard. On 2 or 3, it has shards of one row.
 ROWS = {"user": 41, "item": 17, "few": 2}

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import tbegen
+from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.errors import SpecError
 from tbegen.optim import SGD, Adam
 from tbegen.reference import ReferenceEngine
-from tbegen.spec.engine import Batch, Storage
 
 USER = tbegen.Table(10, 3, "user")
 TABLES = [USER, tbegen.Table(7, 5, "item", padding_idx=2)]
@@ -91,7 +91,7 @@ def test_two_pooled_lookups_of_shared_tables_match_autograd(pooling, weighted, i
             actual = engine.sample_weight_gradient(batch, grad)
             torch.testing.assert_close(actual, scales.grad.float())
         lookups.append((batch, grad))
-    engine.update(lookups, UNIT_RATE, ())
+    engine.update([Lookup(*pair) for pair in lookups], Step(UNIT_RATE))
     assert_stepped(engine, weights)
     assert engine.storage.step == 1
 
@@ -104,7 +104,7 @@ def test_unpooled_lookup_gives_zeros_for_padding():
     grad = torch.randn_like(expected)
     expected.backward(grad)
     assert torch.equal(engine.lookup(batch), expected.float())
-    engine.update([(batch, grad)], UNIT_RATE, ())
+    engine.update([Lookup(batch, grad)], Step(UNIT_RATE))
     assert_stepped(engine, weights)
 
 
@@ -119,7 +119,7 @@ def test_variable_batch_is_ordered_by_rank_then_feature():
     grad = torch.randn_like(expected)
     expected.backward(grad)
     torch.testing.assert_close(engine.lookup(batch), expected.float())
-    engine.update([(batch, grad)], UNIT_RATE, ())
+    engine.update([Lookup(batch, grad)], Step(UNIT_RATE))
     assert_stepped(engine, weights)
 
 
@@ -129,7 +129,7 @@ def test_empty_batches_give_zeros_and_still_step(size):
     before = engine.storage.weights[0].clone()
     batch = batch_of([[]] * (2 * size))
     assert torch.equal(engine.lookup(batch), torch.zeros(size, 5))
-    engine.update([(batch, torch.ones(size, 5))], UNIT_RATE, ())
+    engine.update([Lookup(batch, torch.ones(size, 5))], Step(UNIT_RATE))
     assert torch.equal(engine.storage.weights[0], before)
     assert engine.storage.step == 1
 
@@ -139,7 +139,7 @@ def test_skipped_ids_are_counted_once_and_left_out_of_the_mean():
     expected = engine.storage.weights[0].clone()
     batch = batch_of([[10, 3, -1], [99]])
     assert torch.equal(engine.lookup(batch), torch.stack([expected[3], torch.zeros(3)]).float())
-    engine.update([(batch, torch.ones(2, 3))], UNIT_RATE, ())
+    engine.update([Lookup(batch, torch.ones(2, 3))], Step(UNIT_RATE))
     expected[3] -= 1
     assert torch.equal(engine.storage.weights[0], expected)
     assert engine.storage.skipped == 3
@@ -153,7 +153,10 @@ def test_frozen_tables_padding_and_absent_rows_keep_weights_and_state():
     engine = make_engine(TABLES, optimizer=Adam(), states=states)
     before = [{name: t.clone() for name, t in engine.tensors(table).items()} for table in (0, 1)]
     lookups = [(batch_of([[1], [2, 4]]), torch.zeros(1, 8))]
-    engine.update(lookups, [torch.tensor(0.1), 0.9, 0.99, 1e-8, 0.0], frozen={0})
+    engine.update(
+        [Lookup(*pair) for pair in lookups],
+        Step([torch.tensor(0.1), 0.9, 0.99, 1e-8, 0.0], frozen={0}),
+    )
     for table, changed in enumerate([[], [4]]):
         for name, tensor in engine.tensors(table).items():
             assert (tensor != before[table][name]).any(1).nonzero().flatten().tolist() == changed
@@ -192,14 +195,14 @@ def test_bad_input_raises_before_any_write(change, error, message):
     with pytest.raises(error, match=message):
         engine.lookup(bad)
     with pytest.raises(error, match=message):
-        engine.update([(GOOD, grad), (bad, grad)], UNIT_RATE, ())
+        engine.update([Lookup(GOOD, grad), Lookup(bad, grad)], Step(UNIT_RATE))
     assert all(map(torch.equal, engine.storage.weights, before))
     assert engine.storage.step == 0
 
 
 def test_gradient_must_have_the_shape_of_the_output():
     with pytest.raises(ValueError, match=r"output's shape, \[1, 8\]"):
-        make_engine(TABLES).update([(GOOD, torch.ones(8))], UNIT_RATE, ())
+        make_engine(TABLES).update([Lookup(GOOD, torch.ones(8))], Step(UNIT_RATE))
 
 
 @pytest.mark.parametrize("change", [{"per_sample_weights": torch.ones(4)}, {"batch_sizes": [2]}])
@@ -228,7 +231,7 @@ def test_assignment_broadcasts_and_rebinds():
     state = {"previous": torch.zeros(10, 3), "filled": torch.zeros(10, 3), "count": torch.ones(10)}
     engine = make_engine([USER], optimizer=Assigns(), states=[state])
     before = engine.storage.weights[0][4].clone()
-    engine.update([(batch_of([[4]]), torch.tensor([[1.0, 2.0, 3.0]]))], [7.0], ())
+    engine.update([Lookup(batch_of([[4]]), torch.tensor([[1.0, 2.0, 3.0]]))], Step([7.0]))
     assert torch.equal(engine.storage.weights[0][4], before - 1)
     assert torch.equal(state["previous"][4], before.float())
     assert state["filled"][4].tolist() == [3, 4, 5]
@@ -245,4 +248,4 @@ def test_mistaken_assignment_is_refused(name, message):
             setattr(row, name, row.grad)
 
     with pytest.raises(SpecError, match=message):
-        make_engine([USER], optimizer=Mistaken()).update([(GOOD, torch.ones(2, 3))], [], ())
+        make_engine([USER], optimizer=Mistaken()).update([Lookup(GOOD, torch.ones(2, 3))], Step([]))

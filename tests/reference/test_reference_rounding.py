@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tbegen
+from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.reference import ReferenceEngine
 from tbegen.reference.rounding import noise, round_to
-from tbegen.spec.engine import Batch, Storage
 
 HALVES = [(torch.bfloat16, 16), (torch.float16, 13)]
 
@@ -88,7 +88,7 @@ def test_weight_and_each_stored_state_have_a_stream_of_their_own(stochastic):
         signature, Storage([table], [0], [weight], [state], step, seed, skipped)
     )
     grad = torch.randn(rows, dim, generator=torch.Generator().manual_seed(0))
-    engine.update([(Batch(torch.arange(rows), torch.arange(rows + 1)), grad)], [], ())
+    engine.update([Lookup(Batch(torch.arange(rows), torch.arange(rows + 1)), grad)], Step([]))
     stored = [weight, state["copy"], state["largest"][:, None]]
     for stream, exact in enumerate([grad, grad, grad.amax(1, keepdim=True)]):
         dtype = stored[stream].dtype

@@ -12,7 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 # Each imports only those before it. `__init__` is the package itself, with its re-exports.
 LAYERS = [
     *("errors", "forks", "interrupts", "resources"),
-    *("spec", "optim", "reference", "compiler", "toolchain", "nn", "kv", "distributed", "compat"),
+    *("spec", "engine", "optim", "reference", "compiler", "toolchain", "runtime", "nn"),
+    *("kv", "distributed", "compat"),
     *("verify", "benchmark", "tuner", "__init__", "cli", "__main__"),
 ]
 # A mistake in code that both used would agree with itself.

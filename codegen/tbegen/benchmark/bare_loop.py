@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from tbegen.benchmark.batches import Ids
-from tbegen.nn import memory
+from tbegen.runtime import memory
 from tbegen.spec import Table
 from tbegen.spec.state import State
 from tbegen.toolchain.standalone import standalone_library

@@ -19,7 +19,7 @@ import torch
 from tbegen import optim
 from tbegen.benchmark import environment
 from tbegen.errors import SpecError
-from tbegen.nn.engines import target_for
+from tbegen.runtime import target_for
 from tbegen.spec import Optimizer, Table
 
 # The package's name in its imports, and as the namespace of the ops that it defines in Python.

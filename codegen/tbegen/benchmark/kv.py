@@ -18,8 +18,8 @@ from tbegen.benchmark.peak import Peak
 from tbegen.benchmark.results import Disagreement, Measurement, Recorder
 from tbegen.benchmark.workloads import Workload
 from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, RocksDBStore, files, native
-from tbegen.nn import memory
 from tbegen.optim import SGD
+from tbegen.runtime import memory
 from tbegen.spec.validation import MAX_DIM
 from tbegen.toolchain.standalone import standalone_library
 

@@ -18,7 +18,8 @@ from tbegen.benchmark.stopwatch import Stopwatch
 from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.compat import fbgemm as adapter
 from tbegen.errors import SpecError
-from tbegen.nn import QuantizedEmbedding, memory
+from tbegen.nn import QuantizedEmbedding
+from tbegen.runtime import memory
 from tbegen.spec import Table
 from tbegen.spec.validation import DTYPES
 

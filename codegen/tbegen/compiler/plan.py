@@ -52,6 +52,10 @@ class Plan:
     """One for each of `widths`."""
     manifest: Manifest
 
+    @property
+    def reads_step(self) -> bool:
+        return any(node.op == "step" for p in self.programs.values() for node in p.nodes())
+
 
 def plan(signature: Signature) -> Plan:
     """Traces afresh each time, because `update` may depend on any function or global."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import attrs
 import torch
 
+from tbegen.engine import Batch
 from tbegen.spec import Table
-from tbegen.spec.engine import Batch
 
 
 @attrs.frozen(eq=False)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from tbegen.distributed.layout import Layout
 from tbegen.distributed.uneven import UnevenDTensor, as_dtensor
 from tbegen.errors import SpecError
-from tbegen.nn import memory
+from tbegen.runtime import memory
 
 
 @attrs.frozen

@@ -14,12 +14,12 @@ from tbegen.distributed.bucketing import Ownership
 from tbegen.distributed.routing import RoutedBatch, routing_group
 from tbegen.distributed.shards import LocalShards, shared_seed
 from tbegen.distributed.tables import shard_tables
+from tbegen.engine import Batch
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint
-from tbegen.nn.engines import target_for
+from tbegen.runtime import make_batch, target_for, torch_private
 from tbegen.spec import Optimizer, Signature, Table
-from tbegen.spec.engine import Batch
 from tbegen.spec.optimizer import hyperparameters
 from tbegen.spec.table import TableIndex
 from tbegen.spec.validation import whole_number
@@ -129,11 +129,9 @@ class ShardedEmbedding(torch.nn.Module):
         """
 
         def prepare() -> Batch:
-            self._shards.engine.get()  # a failed build, too, is raised on every rank
+            self._shards.engine.build()  # a failed build, too, is raised on every rank
             features = len(self._ownership.tables)
-            return arguments.make_batch(
-                indices, offsets, per_sample_weights, None, features, self._device
-            )
+            return make_batch(indices, offsets, per_sample_weights, None, features, self._device)
 
         return RoutedBatch(self._ownership, self._group, self.signature.pooling, prepare)
 
@@ -243,18 +241,19 @@ class ShardedEmbedding(torch.nn.Module):
         """Each entry may be sharded or whole."""
         ours = self._entries()
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        given = checkpoint.upgraded(given, self._shards.settled())
         missing = [prefix + key for key in ours if key not in given]
         unexpected = [prefix + key for key in given if key not in ours]
         problems = checkpoint.mismatches(ours, given, prefix, assign=False)
         missing_keys += missing
         unexpected_keys += unexpected
         error_msgs += problems
-        if problems or ((missing or unexpected) and checkpoint.caller_is_strict()):
+        if problems or ((missing or unexpected) and torch_private.caller_is_strict()):
             return
         for key, tensor in ours.items():
             if key in given:
                 tensor.copy_(given[key].detach())
-        self._shards.fused.updater.count += 1
+        self._shards.engine.note_change()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tbegen.distributed.agreement import raise_everywhere
 from tbegen.distributed.bucketing import Buckets, Ownership
 from tbegen.distributed.transfers import add_up, return_weight_gradient, send_rows
-from tbegen.spec.engine import Batch
+from tbegen.engine import Batch
 
 _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
     weakref.WeakKeyDictionary()

@@ -6,12 +6,10 @@ import torch
 import torch.distributed as dist
 
 from tbegen.compiler import Plan
-from tbegen.nn import memory
-from tbegen.nn.engines import LazyEngine
-from tbegen.nn.fused import FusedLookup
+from tbegen.engine import Batch, Storage
 from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.runtime import FusedLookup, TableGroup, memory
 from tbegen.spec import Table
-from tbegen.spec.engine import Batch, Storage
 
 
 class LocalShards:
@@ -30,16 +28,27 @@ class LocalShards:
     ) -> None:
         assert plan.signature.optimizer is not None
         step, seeded, skipped = (memory.new_counter(n, weights[0].device) for n in (0, seed, 0))
+        frozen_steps = [torch.zeros_like(step) for _ in tables if plan.reads_step]
         storage = Storage(
-            tables, feature_table_map, weights, states, step, seeded, skipped, first_ids=first_ids
+            tables,
+            feature_table_map,
+            weights,
+            states,
+            step,
+            seeded,
+            skipped,
+            frozen_steps,
+            row_ids=first_ids,
         )
-        self.engine = LazyEngine(plan, storage, backend)
+        self.engine = TableGroup(plan, storage, backend)
         self.optimizer = FusedOptimizer(plan.signature.optimizer)
         self.frozen: set[int] = set()
-        self.fused = FusedLookup(self.engine, self.optimizer, self.frozen, is_sharded=True)
+        self.fused = FusedLookup(
+            self.engine, self.optimizer, self.frozen.copy, agree=lambda _: None
+        )
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        return self.fused(batch) if torch.is_grad_enabled() else self.engine.get().lookup(batch)
+        return self.fused(batch)
 
     def settled(self) -> Storage:
         """The tensors, once no update is pending."""

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from tbegen import compiler
+from tbegen.engine import Engine
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
 from tbegen.kv import checkpoint
@@ -18,33 +19,16 @@ from tbegen.kv.engine import KeyValueEngine, host_ids
 from tbegen.kv.part import Saved
 from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
 from tbegen.kv.table import KeyValueTable
-from tbegen.nn import arguments, memory
-from tbegen.nn.compiling import uncompiled
-from tbegen.nn.engines import LazyEngine, target_for
-from tbegen.nn.fused import FusedLookup
+from tbegen.nn import arguments
 from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.runtime import FusedLookup, TableGroup, make_batch, memory, target_for
+from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Optimizer, Signature
-from tbegen.spec.engine import Engine
 from tbegen.spec.table import TableIndex, named_tables
 from tbegen.spec.validation import whole_number
 from tbegen.toolchain import library_for
 
 _Self = TypeVar("_Self", bound="KeyValueEmbedding")
-
-
-class _Attached(LazyEngine):
-    """Stands where a dense module has the engine of its tensors."""
-
-    def __init__(
-        self, engine: KeyValueEngine, plan: compiler.Plan, backend: str, device: torch.device
-    ) -> None:
-        super().__init__(plan, engine.attach(plan, backend, device), backend)
-        self._by_id = engine
-
-    def _make(self) -> Engine:
-        if self._backend != "reference":
-            library_for(self.plan)  # here Ctrl-C can stop a build, which it cannot within a step
-        return self._by_id
 
 
 class KeyValueEmbedding(torch.nn.Module):
@@ -102,7 +86,7 @@ class KeyValueEmbedding(torch.nn.Module):
 
     @property
     def signature(self) -> Signature:
-        return self._fused.engine.plan.signature
+        return self._fused.group.plan.signature
 
     @uncompiled
     def forward(
@@ -115,13 +99,13 @@ class KeyValueEmbedding(torch.nn.Module):
     ) -> torch.Tensor:
         """As for `TableBatchedEmbedding`. Only a lookup that can train adds or counts ids."""
         engine, sizes = self._engine, batch_size_per_feature_per_rank
-        batch = arguments.make_batch(
+        batch = make_batch(
             indices, offsets, per_sample_weights, sizes, len(engine.features), self._device
         )
         with engine.lock:
             engine.is_training = self.training
             engine.keeps_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            look_up = self._fused if engine.keeps_graph else self._fused.engine.get().lookup
+            look_up = self._fused if engine.keeps_graph else self._fused.group.lookup
             return look_up(batch)
 
     @uncompiled
@@ -135,9 +119,7 @@ class KeyValueEmbedding(torch.nn.Module):
         """Start to read a coming batch's rows from disk. It changes no value and adds no row."""
         sizes, features = batch_size_per_feature_per_rank, len(self._engine.features)
         indices, offsets = host_ids("indices", indices), host_ids("offsets", offsets)
-        self._engine.prefetch(
-            arguments.make_batch(indices, offsets, None, sizes, features, indices.device)
-        )
+        self._engine.prefetch(make_batch(indices, offsets, None, sizes, features, indices.device))
 
     def read(
         self, table: str | int, ids: torch.Tensor, *, out: torch.Tensor | None = None
@@ -152,7 +134,7 @@ class KeyValueEmbedding(torch.nn.Module):
         """Copies of the rows' state, by name. `PerRow` state has the shape `[len(ids)]`."""
         index, ids = self._index_of(table), host_ids("ids", ids)
         with self._engine.lock:
-            return {name: self._read(index, ids, name) for name in self._fused.engine.plan.states}
+            return {name: self._read(index, ids, name) for name in self._fused.group.plan.states}
 
     @uninterrupted()
     def write(self, table: str | int, ids: torch.Tensor, rows: torch.Tensor) -> None:
@@ -277,7 +259,7 @@ class KeyValueEmbedding(torch.nn.Module):
     @contextlib.contextmanager
     def _changing(self, to_load: bool = False) -> Iterator[None]:
         with self._engine.settled(release=True, to_load=to_load):
-            self._fused.updater.count += 1
+            self._fused.group.version += 1
             yield
 
     @contextlib.contextmanager
@@ -286,7 +268,7 @@ class KeyValueEmbedding(torch.nn.Module):
         with self._engine.lock:
             evicted = self._engine.evicted
             with self._engine.settled(release=True):
-                self._fused.updater.count += self._engine.evicted != evicted
+                self._fused.group.version += self._engine.evicted != evicted
                 yield
 
     def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
@@ -295,8 +277,16 @@ class KeyValueEmbedding(torch.nn.Module):
         return compiler.plan(attrs.evolve(signature, targets=[target_for(self._backend, device)]))
 
     def _attach(self, plan: compiler.Plan, device: torch.device) -> None:
-        attached = _Attached(self._engine, plan, self._backend, device)
-        self._fused = FusedLookup(attached, self.optimizer, self._engine.frozen)
+        engine, backend = self._engine, self._backend
+
+        def rows() -> Engine:
+            if backend != "reference":
+                library_for(plan)  # here Ctrl-C can stop a build, which it cannot within a step
+            return engine
+
+        group = TableGroup(plan, engine.attach(plan, backend, device), backend, rows)
+        replaced = vars(self).get("_fused")
+        self._fused = FusedLookup(group, self.optimizer, engine.frozen.copy, replaces=replaced)
         self._device = device
 
     @uninterrupted()
@@ -322,7 +312,6 @@ class KeyValueEmbedding(torch.nn.Module):
         if (output.device, output.dtype) != (self._device, signature.output_dtype):
             plan = self._plan(attrs.evolve(signature, output_dtype=output.dtype), output.device)
             with self._engine.settled(release=True):
-                self._fused.updater.is_stale = True
                 self._attach(plan, output.device)
         return self
 

@@ -10,22 +10,22 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tbegen import forks
 from tbegen.compiler import Plan
+from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.interrupts import uninterrupted
 from tbegen.kv import native
 from tbegen.kv.files import StoreError
 from tbegen.kv.placement import InPlace, Placed, Staged
 from tbegen.kv.stores import OpenStore
 from tbegen.kv.table import KeyValueTable, first_values_key
-from tbegen.nn import memory
+from tbegen.runtime import memory
 from tbegen.spec import Table
-from tbegen.spec.engine import Batch, Storage
 
 _MOST_HELD = 4
 
@@ -101,7 +101,7 @@ class KeyValueEngine:
             self.native("set_key", index, first_values_key(seed, table))
 
     @uninterrupted()
-    def lookup(self, batch: Batch) -> torch.Tensor:
+    def lookup(self, batch: Batch, ticket: int = 0) -> torch.Tensor:
         with self.settled():
             if len(self._held) >= _MOST_HELD:
                 self._release()
@@ -124,18 +124,12 @@ class KeyValueEngine:
             return engine.sample_weight_gradient(rows, grad)
 
     @uninterrupted()
-    def update(
-        self,
-        lookups: Sequence[tuple[Batch, torch.Tensor]],
-        hyperparameters: Sequence[float | torch.Tensor],
-        frozen: Collection[int],
-    ) -> None:
+    def update(self, lookups: Sequence[Lookup], step: Step) -> None:
         with self.settled():
-            placed = [self._for_update(batch) for batch, _ in lookups]
+            placed = [self._for_update(lookup.batch) for lookup in lookups]
             engine, batches = self._placement.prepare(placed, to_update=True)
             self._is_updating = True
-            grads = (grad for _, grad in lookups)
-            engine.update(list(zip(batches, grads, strict=True)), hyperparameters, frozen)
+            engine.update(list(map(Lookup, batches, [each.grad for each in lookups])), step)
             self._step += 1
             self._expiry_is_due = self._step % self._evict_every == 0
 

@@ -7,10 +7,9 @@ import attrs
 import torch
 
 from tbegen.compiler import Plan
+from tbegen.engine import Batch, Engine, Storage
 from tbegen.kv.native import NativeStore
-from tbegen.nn import memory
-from tbegen.nn.engines import LazyEngine
-from tbegen.spec.engine import Batch, Engine, Storage
+from tbegen.runtime import TableGroup, memory
 
 
 class Placed(NamedTuple):
@@ -34,13 +33,13 @@ class InPlace:
         self._plan, self._blank, self._backend, self._store = plan, blank, backend, store
         self._moves = -1
         self._slabs: list[Slab] = []
-        self._engine: LazyEngine | None = None
+        self._engine: TableGroup | None = None
 
     def prepare(self, lookups: Sequence[Placed], to_update: bool) -> tuple[Engine, list[Batch]]:
         """An engine, and the batches in terms of its rows."""
         if self._follow_slabs() or self._engine is None:
             self._engine = self._bind(self._slabs)
-        return self._engine.get(), [one.batch._replace(indices=one.slots) for one in lookups]
+        return self._engine.build(), [one.batch._replace(indices=one.slots) for one in lookups]
 
     def finish_update(self) -> None:
         """Returns when the store's rows hold the update."""
@@ -55,16 +54,16 @@ class InPlace:
         self._moves = moves
         return True
 
-    def _bind(self, slabs: Sequence[Slab]) -> LazyEngine:
+    def _bind(self, slabs: Sequence[Slab]) -> TableGroup:
         tables = zip(self._blank.tables, slabs, strict=True)
         storage = attrs.evolve(
             self._blank,
             tables=[attrs.evolve(table, rows=len(ids)) for table, (ids, _) in tables],
             weights=[columns["weight"] for _, columns in slabs],
             states=[{name: columns[name] for name in self._plan.states} for _, columns in slabs],
-            row_keys=[ids for ids, _ in slabs],
+            row_ids=[ids for ids, _ in slabs],
         )
-        return LazyEngine(self._plan, storage, self._backend)
+        return TableGroup(self._plan, storage, self._backend)
 
 
 class Staged(InPlace):
@@ -89,7 +88,7 @@ class Staged(InPlace):
             if to_update:
                 staged_ids[: len(slots)] = ids.index_select(0, slots)
         self._engine = self._engine or self._bind(self._stages)
-        engine, device = self._engine.get(), self._blank.step.device
+        engine, device = self._engine.build(), self._blank.step.device
         self._updated = distinct if to_update else []
         pairs = zip(lookups, rows, strict=True)
         return engine, [one.batch._replace(indices=ids.to(device)) for one, ids in pairs]

@@ -1,27 +1,50 @@
 """The layout of a module's `state_dict`, and whether a checkpoint fits it."""
 
-import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard, cast
 
 import torch
 
+from tbegen.engine import Storage
 from tbegen.errors import SpecError
+from tbegen.nn.holders import attribute_for
 from tbegen.spec import forms
-from tbegen.spec.engine import Storage
 from tbegen.spec.validation import is_number
 
-VERSION = 1
+VERSION = 2
 
 
 def entries(storage: Storage) -> dict[str, torch.Tensor]:
     """The live tensors under their keys."""
-    found = {}
-    for table, weight, states in zip(storage.tables, storage.weights, storage.states, strict=True):
-        found[f"tables.{table.name}.weight"] = weight
-        found |= {f"tables.{table.name}.state.{name}": state for name, state in states.items()}
     version = torch.full_like(storage.step, VERSION)
-    return {**found, "step": storage.step, "seed": storage.seed, "version": version}
+    tensors = _of_tables(storage, attribute_for)
+    return {**tensors, "step": storage.step, "seed": storage.seed, "version": version}
+
+
+def upgraded(given: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
+    """A checkpoint in today's layout. Version 1 has names as they are, and no `frozen_steps`."""
+    version = given.get("version")
+    if not _is_counter(version) or int(version) != 1:
+        return dict(given)
+    ours = _of_tables(storage, attribute_for)
+    renamed = dict(zip(_of_tables(storage, str), ours, strict=False))
+    # torch.distributed.checkpoint leaves a key that it did not find with the module's own values.
+    unfilled = ours.keys() - renamed.keys()
+    found = {renamed.get(key, key): value for key, value in given.items() if key not in unfilled}
+    counts = [key for key in ours if key.endswith(".frozen_steps") and ours[key].dim() == 0]
+    zeros = {key: torch.zeros_like(version) for key in counts}
+    return {**found, **zeros, "version": torch.full_like(version, VERSION)}
+
+
+def _of_tables(storage: Storage, spell: Callable[[str], str]) -> dict[str, torch.Tensor]:
+    found = {}
+    for index, table in enumerate(storage.tables):
+        path = f"tables.{spell(str(table.name))}"
+        found[f"{path}.weight"] = storage.weights[index]
+        found |= {f"{path}.state.{spell(k)}": state for k, state in storage.states[index].items()}
+        if storage.frozen_steps:
+            found[f"{path}.frozen_steps"] = storage.frozen_steps[index]
+    return found
 
 
 def mismatches(
@@ -31,7 +54,7 @@ def mismatches(
     version = given.get("version")
     if _is_counter(version) and int(version) != VERSION:
         return [
-            f"{prefix}version is {int(version)}, and this tbegen reads checkpoints of version "
+            f"{prefix}version is {int(version)}, and this tbegen reads checkpoints up to version "
             f"{VERSION}; upgrade tbegen"
         ]
     keys = [key for key in ours if key in given]
@@ -39,6 +62,12 @@ def mismatches(
     if not any(problems.values()):
         if _is_counter(step := given.get("step")) and int(step) not in forms.STEP:
             problems["step"] = f"is {int(step)}, which no training gives; use another checkpoint"
+        for key in keys:
+            counts_frozen = key.endswith(".frozen_steps") and _is_counter(given[key])
+            if counts_frozen and _is_counter(step) and not 0 <= int(given[key]) <= int(step):
+                problems[key] = (
+                    f"is {int(given[key])}, and step is {int(step)}; use another checkpoint"
+                )
         if assign and not all(given[key].is_meta for key in keys):
             problem = "is on the meta device, unlike other entries; give it values"
             problems |= {key: problem for key in keys if given[key].is_meta}
@@ -93,14 +122,3 @@ def _is_like(default: object, value: object) -> bool:
     if _is_dense(value) and value.numel() == 1 and not value.is_meta:
         value = value.item()
     return is_number(value)
-
-
-def caller_is_strict() -> bool:
-    """The `strict` of the running `load_state_dict`, which torch does not pass to submodules.
-
-    It decides whether a checkpoint with missing keys is loaded in part or not at all.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
-        frame = frame.f_back
-    return bool(frame and frame.f_locals["strict"])

@@ -10,6 +10,7 @@ import torch
 
 from tbegen.errors import SpecError
 from tbegen.nn.checkpoint import require_optimizer_layout
+from tbegen.runtime.scaling import Scaling
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer, declaration, hyperparameters, options
 
@@ -106,13 +107,18 @@ class GroupReader:
 class FusedOptimizer(torch.optim.Optimizer):
     """The hyperparameters of an update that runs inside backward, for schedulers to change."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(
+        self, optimizer: Optimizer, grad_scaler: torch.amp.GradScaler | None = None
+    ) -> None:
         self._reader = GroupReader(optimizer)
-        # torch refuses a group without parameters.
-        super().__init__([torch.empty(0, device="cpu")], self._reader.defaults())
+        self.scaling = Scaling(grad_scaler)
+        # torch refuses a group without parameters, and a scaler one without gradients.
+        placeholder = torch.empty(0, dtype=torch.float32, device="cpu")
+        placeholder.grad = placeholder.clone()
+        super().__init__([placeholder], self._reader.defaults())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_reader": self._reader}
+        return {**super().__getstate__(), "_reader": self._reader, "scaling": self.scaling}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Changes nothing: backward has made the update already."""
@@ -120,6 +126,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             return None
         with torch.enable_grad():
             return closure()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Changes nothing: the tables keep no gradient."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -136,7 +145,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._reader.read(group)
         super().load_state_dict({**state_dict, "state": {}})
 
-    def _values_for_update(self) -> Sequence[Value]:
+    def hyperparameters_for_update(self) -> Sequence[Value]:
         self._opt_called = True  # or schedulers warn that step() was never called
         return self._reader.read(self.param_groups[0])
 

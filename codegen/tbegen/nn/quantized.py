@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 
 from tbegen import compiler
+from tbegen.engine import Batch, Encoding, Storage
 from tbegen.interrupts import uninterrupted
 from tbegen.nn import (
     arguments,
     checkpoint,
-    memory,
     quantized_file,
     quantized_keys,
     quantized_ops,
     row_codec,
 )
 from tbegen.nn import quantized_arguments as checks
-from tbegen.nn.engines import LazyEngine, target_for
 from tbegen.nn.quantized_arguments import Formats, Remappings
+from tbegen.runtime import TableGroup, make_batch, memory, target_for, torch_private
 from tbegen.spec import Signature, Table
-from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.row_format import row_format
 from tbegen.spec.validation import require_choice
 
@@ -151,7 +150,7 @@ class QuantizedEmbedding(torch.nn.Module):
     def nbytes(self) -> int:
         """The size of the rows and remappings."""
         storage = self._engine.storage
-        return sum(tensor.nbytes for tensor in (*storage.weights, *storage.remappings))
+        return sum(tensor.nbytes for tensor in (*storage.weights, *storage.encoding.remappings))
 
     def forward(
         self,
@@ -162,7 +161,7 @@ class QuantizedEmbedding(torch.nn.Module):
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
         """As `TableBatchedEmbedding.forward`."""
-        batch = arguments.make_batch(
+        batch = make_batch(
             indices,
             offsets,
             per_sample_weights,
@@ -175,7 +174,7 @@ class QuantizedEmbedding(torch.nn.Module):
             if self._is_meta:
                 batch = batch._replace(per_sample_weights=weights.detach())
             elif torch.compiler.is_compiling():
-                from tbegen.nn import compiling
+                from tbegen.runtime import compiling
 
                 return compiling.call_uncompiled(self._look_up_with_gradient, batch)
             else:
@@ -185,14 +184,14 @@ class QuantizedEmbedding(torch.nn.Module):
             remappings = [getattr(self, key) for key in self._remapping_keys]
             output: Tensor = quantized_ops.lookup(rows, remappings, *batch, self._layout)
             return output
-        return self._engine.get().lookup(batch)
+        return self._engine.build().lookup(batch)
 
     def weights(self) -> list[Tensor]:
         """A dequantised float32 `[rows, dim]` copy of each table. A pruned id's row is zeros."""
         storage, copies = self._settled(), []
         for i, table in enumerate(self.tables):
             rows = row_codec.dequantize(storage.weights[i], row_format(self.formats[i]), table.dim)
-            if len(remapping := storage.remappings[i]):
+            if len(remapping := storage.encoding.remappings[i]):
                 rows = torch.cat([rows, rows.new_zeros(1, table.dim)])[remapping]
             copies.append(rows)
         return copies
@@ -202,7 +201,7 @@ class QuantizedEmbedding(torch.nn.Module):
         return list(self._settled().weights)
 
     def index_remapping(self) -> list[Tensor | None]:
-        return [ids if len(ids) else None for ids in self._settled().remappings]
+        return [ids if len(ids) else None for ids in self._settled().encoding.remappings]
 
     def skipped_ids(self) -> int:
         """How many ids lookups have left out under `on_bad_index="skip"`."""
@@ -220,7 +219,7 @@ class QuantizedEmbedding(torch.nn.Module):
 
     def _look_up_with_gradient(self, batch: Batch) -> Tensor:
         output: Tensor = quantized_ops.WeightedLookup.apply(  # type: ignore[no-untyped-call]
-            batch.per_sample_weights, self._engine.get(), batch
+            batch.per_sample_weights, self._engine.build(), batch
         )
         return output
 
@@ -241,12 +240,14 @@ class QuantizedEmbedding(torch.nn.Module):
             step,
             seed,
             skipped_ids,
-            formats=self.formats,
-            remappings=[getattr(self, key) for key in self._remapping_keys],
-            allow_pruned_ids=self._allow_pruned_ids,
+            encoding=Encoding(
+                self.formats,
+                [getattr(self, key) for key in self._remapping_keys],
+                self._allow_pruned_ids,
+            ),
         )
         plan = compiler.plan(attrs.evolve(signature, targets=[target]))
-        self._engine = LazyEngine(plan, storage, self._backend)
+        self._engine = TableGroup(plan, storage, self._backend)
         self._layout = quantized_ops.layout_of(signature, storage, self._backend)
 
     def _settled(self) -> Storage:
@@ -291,7 +292,7 @@ class QuantizedEmbedding(torch.nn.Module):
         if problems := checkpoint.mismatches(ours, given, prefix, assign):
             error_msgs += problems
             return
-        if ours.keys() != given.keys() and checkpoint.caller_is_strict():
+        if ours.keys() != given.keys() and torch_private.caller_is_strict():
             missing_keys += [prefix + key for key in ours if key not in given]
             unexpected_keys += [prefix + key for key in given if key not in ours]
             return

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tbegen.errors import SpecError
-from tbegen.nn import memory
+from tbegen.runtime import memory
 from tbegen.spec import Table
 from tbegen.spec.row_format import RowFormat, row_format
 

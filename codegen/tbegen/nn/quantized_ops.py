@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.nn import lookup_layout
-from tbegen.nn.memory import raise_if_exhausted
+from tbegen.engine import Batch, Engine, Storage
+from tbegen.runtime import lookup_layout
+from tbegen.runtime.native import call
 from tbegen.spec import Signature
-from tbegen.spec.engine import Batch, Engine, Storage
 
 
 class WeightedLookup(torch.autograd.Function):
@@ -32,9 +32,9 @@ class WeightedLookup(torch.autograd.Function):
 def layout_of(signature: Signature, storage: Storage, backend: str) -> str:
     keywords = {
         **lookup_layout.table_keywords(storage),
-        "formats": list(storage.formats),
+        "formats": list(storage.encoding.formats),
         "dims": [table.dim for table in storage.tables],
-        "allow_pruned_ids": storage.allow_pruned_ids,
+        "allow_pruned_ids": storage.encoding.allow_pruned_ids,
     }
     return lookup_layout.encode(signature, backend, keywords=keywords)
 
@@ -52,21 +52,17 @@ def lookup(
     """Refers to no module, so a saved program runs wherever tbegen is imported."""
     keywords = lookup_layout.decode(layout)["keywords"]
     dims, formats = tuple(keywords["dims"]), tuple(keywords["formats"])
-    try:
-        output: Tensor = lookup_layout.library(
-            layout, rows[0].device, dims, formats=formats
-        ).ops.forward(
-            rows,
-            indices,
-            offsets,
-            per_sample_weights,
-            batch_sizes=batch_sizes or (),
-            index_remapping=remappings,
-            **keywords,
-        )
-    except RuntimeError as error:
-        raise_if_exhausted(error)
-        raise
+    library = lookup_layout.library(layout, rows[0].device, dims, formats=formats)
+    output: Tensor = call(
+        library.ops.forward,
+        rows,
+        indices,
+        offsets,
+        per_sample_weights,
+        batch_sizes=batch_sizes or (),
+        index_remapping=remappings,
+        **keywords,
+    )
     return output
 
 

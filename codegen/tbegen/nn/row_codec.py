@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tbegen.errors import SpecError
-from tbegen.nn import float8_range, memory
+from tbegen.nn import float8_range
+from tbegen.runtime import memory
 from tbegen.spec.row_format import RowFormat
 from tbegen.spec.validation import dtype_name
 

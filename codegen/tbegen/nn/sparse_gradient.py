@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from tbegen.nn.engines import LazyEngine
-from tbegen.nn.fused import sample_weight_gradient, save_batch, saved_batch
+from tbegen.engine import Batch, Storage
+from tbegen.runtime import TableGroup
+from tbegen.runtime.autograd import sample_weight_gradient, save_batch, saved_batch
 from tbegen.spec import Signature, Table
-from tbegen.spec.engine import Batch, Storage
 
 _BAD_BATCH = "this batch had a bad id or offset, so it has no gradient; look up a valid one"
 
 
-def sparse_lookup(engine: LazyEngine, batch: Batch) -> torch.Tensor:
+def sparse_lookup(engine: TableGroup, batch: Batch) -> torch.Tensor:
     output: torch.Tensor = _Function.apply(  # type: ignore[no-untyped-call]
         engine, batch, batch.per_sample_weights, *engine.storage.weights
     )
@@ -24,9 +24,9 @@ def sparse_lookup(engine: LazyEngine, batch: Batch) -> torch.Tensor:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, engine: LazyEngine, batch: Batch, *_: torch.Tensor | None
+        ctx: Any, engine: TableGroup, batch: Batch, *_: torch.Tensor | None
     ) -> torch.Tensor:
-        output = engine.get().lookup(batch)
+        output = engine.lookup(batch)
         save_batch(ctx, batch)
         ctx.engine, ctx.versions = engine, _versions(engine)
         return output
@@ -49,7 +49,7 @@ class _Function(torch.autograd.Function):
         return None, None, weights_grad, *(_sparse(p, w) if p else None for p, w in tables)
 
 
-def _versions(engine: LazyEngine) -> list[int]:
+def _versions(engine: TableGroup) -> list[int]:
     return [weight._version for weight in engine.storage.weights]
 
 

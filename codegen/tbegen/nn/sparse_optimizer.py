@@ -7,19 +7,20 @@ import attrs
 import torch
 
 from tbegen import compiler
+from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import checkpoint, memory
-from tbegen.nn.engines import BACKENDS, LazyEngine, target_for
+from tbegen.nn import checkpoint
 from tbegen.nn.param_groups import GroupReader, require_hyperparameters
+from tbegen.runtime import BACKENDS, TableGroup, memory, target_for
 from tbegen.spec import Optimizer, Signature, Table, forms
-from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import DTYPES, require_choice
 
 # In each param group, under keys that no field can have.
 _SEED, _VERSION = "tbegen.seed", "tbegen.version"
-_GROUP = {_VERSION: range(1, checkpoint.VERSION + 1), _SEED: forms.INT64}
+_LAYOUT = 1
+_GROUP = {_VERSION: range(1, _LAYOUT + 1), _SEED: forms.INT64}
 
 _Plans = dict[tuple[GroupReader, torch.dtype, torch.device], compiler.Plan]
 
@@ -47,7 +48,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._base = GroupReader(optimizer)
         self._readers: list[GroupReader] = []
         self._plans: _Plans = {}
-        self._engines: dict[torch.Tensor, LazyEngine] = {}
+        self._engines: dict[torch.Tensor, TableGroup] = {}
         super().__init__(params, self._base.defaults())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,7 +67,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         # A group's first values decide its derived flags, so one group may have momentum alone.
         reader = GroupReader(self._base.changed(group))
         group.setdefault(_SEED, memory.draw_seed())
-        group[_VERSION] = checkpoint.VERSION
+        group[_VERSION] = _LAYOUT
         self._readers.append(reader)
         self.param_groups.append(group)
 
@@ -80,10 +81,10 @@ class SparseOptimizer(torch.optim.Optimizer):
             for index, parameter in enumerate(group["params"]):
                 if parameter.grad is not None:
                     lookup = _as_lookup(parameter.grad, index, number)
-                    updates.append((self._engine(number, index).get(), lookup, values))
+                    updates.append((self._engine(number, index).build(), lookup, values))
         with uninterrupted():
             for engine, lookup, values in updates:
-                engine.update([lookup], values, ())
+                engine.update([Lookup(*lookup)], Step(values))
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,7 +138,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             plans[key] = compiler.plan(signature)
         return plans[key]
 
-    def _engine(self, number: int, index: int) -> LazyEngine:
+    def _engine(self, number: int, index: int) -> TableGroup:
         group = self.param_groups[number]
         parameter = group["params"][index]
         state, engine = self.state[parameter], self._engines.get(parameter)
@@ -158,11 +159,11 @@ class SparseOptimizer(torch.optim.Optimizer):
             seed=memory.new_counter(group[_SEED], device),
             skipped=memory.new_counter(0, device),
         )
-        self._engines[parameter] = LazyEngine(plan, storage, self._backend)
+        self._engines[parameter] = TableGroup(plan, storage, self._backend)
         return self._engines[parameter]
 
 
-def _is_current(engine: LazyEngine, parameter: torch.Tensor, state: dict[str, Any]) -> bool:
+def _is_current(engine: TableGroup, parameter: torch.Tensor, state: dict[str, Any]) -> bool:
     table = engine.storage.tables[0]
     if parameter.shape != (table.rows, table.dim):
         raise SpecError(

@@ -1,146 +1,200 @@
-"""How a module holds tables that are neither buffers nor, when fused, parameters."""
+"""How a module holds dense tables: moving, casting, saving, loading and copying them.
 
-import bisect
+The holders' attributes are the truth, since torch and other libraries replace them at will. The
+group follows them.
+"""
+
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 import torch
+from torch import Tensor
 
-from tbegen import compiler
+from tbegen.compiler import Plan
+from tbegen.engine import Storage
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import arguments, checkpoint, memory, traced
-from tbegen.nn.engines import LazyEngine, target_for
-from tbegen.nn.fused import FusedLookup
+from tbegen.nn import arguments, checkpoint
+from tbegen.nn.base import TableModule, Transform
+from tbegen.nn.holders import Holder, Link, attribute_for, parts_of
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.nn.parameters import TableParameters, holders
-from tbegen.spec import Signature
-from tbegen.spec.engine import Storage
+from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
+from tbegen.runtime.awaited import await_updates
+from tbegen.spec import Signature, Table
+from tbegen.spec.table import TableIndex
 
 _Self = TypeVar("_Self", bound="StoredTables")
-_Transform = Callable[[torch.Tensor], torch.Tensor]
+_weight_of = operator.itemgetter("weight")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
-class StoredTables(torch.nn.Module):
-    """Moves, casts, saves, loads and copies the tables, and binds them to an engine each time."""
-
-    optimizer: FusedOptimizer | None
-    tables: TableParameters | None
-    _backend: str
-    _frozen: set[int]
-    _first_seed: int
-    _fused: FusedLookup | None
-
-    @property
-    def signature(self) -> Signature:
-        return self._engine.plan.signature
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "optimizer" and "optimizer" in vars(self):
-            raise AttributeError(
-                "the optimizer is compiled into the module; change its param_groups[0], or build "
-                "a new module and copy weights() across"
-            )
-        super().__setattr__(name, value)
-
-    def flush(self) -> None:
-        """Wait for pending work, and raise its errors."""
-        self._engine.wait()
+class StoredTables(TableModule, Holder):
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        features: Sequence[int],
+        signature: Signature,
+        optimizer: FusedOptimizer | None,
+        device: torch.device,
+        backend: str,
+        sparse: bool,
+    ) -> None:
+        super().__init__(Link(), {})
+        self.optimizer = optimizer
+        self._backend = backend
+        self._index_of = TableIndex(table.name for table in tables)
+        plan = self._plan(signature, device)
+        self._first_seed = memory.draw_seed()
+        weights = [memory.allocate((t.rows, t.dim), signature.dtype, device) for t in tables]
+        weights = list(map(memory.initialise_weight, weights, tables))
+        self.tables, self._parts = parts_of(self.link, tables, weights, bool(optimizer), sparse)
+        states = [memory.new_state(plan.states, signature.optimizer, t, device) for t in tables]
+        step, seed, skipped = (memory.new_counter(n, device) for n in (0, self._first_seed, 0))
+        frozen_steps = [memory.new_counter(0, device) for _ in tables if plan.reads_step]
+        weights = [part.weight for part in self._parts]
+        self._fused: FusedLookup | None = None
+        self._attach(
+            plan, Storage(tables, features, weights, states, step, seed, skipped, frozen_steps)
+        )
 
     @uninterrupted()
     def reset_parameters(self) -> None:
         """Draw new weights, and start the optimizer's state and step again."""
-        for tensor, initialise in self._initialisers(self._settled()):
+        self.flush()
+        for tensor, initialise in self._initialisers(self._current()):
             initialise(tensor.detach())
-        if self._fused is not None:
-            self._fused.updater.count += 1
+        self._group.note_change()
 
-    def _initialisers(self, storage: Storage) -> Iterator[tuple[torch.Tensor, _Transform]]:
-        """Each tensor, with what gives it its first value in place."""
+    def _set_frozen(self, index: int, frozen: bool) -> None:
+        weight = self._parts[index].weight.requires_grad_(not frozen)
+        weight.grad = None if frozen else weight.grad
 
-        def fill(value: float) -> _Transform:
+    def _plan(self, signature: Signature, device: torch.device) -> Plan:
+        arguments.require_supported(signature)
+        return plan_for(signature, self._backend, device)
+
+    def _initialisers(self, storage: Storage) -> Iterator[tuple[Tensor, Transform]]:
+        """Each tensor, with what gives it its initial value in place."""
+
+        def fill(value: float) -> Transform:
             return lambda tensor: tensor.fill_(value)
 
-        plan = self._engine.plan
+        plan = self._group.plan
         for table, weight in zip(storage.tables, storage.weights, strict=True):
             yield weight, functools.partial(memory.initialise_weight, table=table)
         for state in storage.states:
             for name, tensor in state.items():
                 yield tensor, fill(plan.states[name].initial_value(plan.signature.optimizer))
-        yield storage.step, fill(0)
+        for counter in (storage.step, storage.skipped, *storage.frozen_steps):
+            yield counter, fill(0)
         yield storage.seed, fill(self._first_seed)
-        yield storage.skipped, fill(0)
 
-    def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
-        arguments.require_supported(signature)
-        return compiler.plan(attrs.evolve(signature, targets=[target_for(self._backend, device)]))
+    def _current(self) -> Storage:
+        """What the holders have now, unchecked."""
+        bound, parts = self._group.storage, self._parts
+        names = {name: attribute_for(name) for name in self._group.plan.states}
+        return attrs.evolve(
+            bound,
+            weights=[part.weight for part in parts],
+            states=[{name: part.state.held[key] for name, key in names.items()} for part in parts],
+            step=self.held["step"],
+            seed=self.held["seed"],
+            frozen_steps=[part.held["frozen_steps"] for part in parts if bound.frozen_steps],
+        )
 
     @uninterrupted()
-    def _attach(self, plan: compiler.Plan, storage: Storage) -> None:
+    def _attach(self, plan: Plan, storage: Storage) -> None:
         """Start to use these tensors. Everything that is set here is made again in a copy."""
-        if self.tables is not None:
-            storage = attrs.evolve(storage, weights=[h.weight for h in holders(self.tables)])
-        self._engine = LazyEngine(plan, storage, self._backend)
+        for part, weight, state in zip(self._parts, storage.weights, storage.states, strict=True):
+            if weight is not part.weight:
+                part.weight = torch.nn.Parameter(weight, part.weight.requires_grad)
+            part.state.held = {attribute_for(name): tensor for name, tensor in state.items()}
+        for part, count in zip(self._parts, storage.frozen_steps, strict=False):
+            part.held = {"frozen_steps": count}
+        version = torch.full_like(storage.step, checkpoint.VERSION)
+        self.held = {"step": storage.step, "seed": storage.seed, "version": version}
+        self.link.has_changed = False
+        storage = attrs.evolve(storage, weights=[part.weight for part in self._parts])
+
+        self._parameter_dicts = [torch_private.parameters_of(part) for part in self._parts]
         self._features = len(storage.feature_table_map)
         self._device = storage.step.device
         self._is_meta = storage.step.is_meta
-        self._layout = traced.layout_of(plan.signature, storage, self._backend)
-        if (earlier := self._fused) is not None:
-            earlier.updater.is_stale = True
-        if self.optimizer is not None:
-            self._fused = FusedLookup(self._engine, self.optimizer, self._frozen)
-            # A cast or a partial load may keep the tables that a program has.
-            self._fused.updater.is_exported = earlier is not None and earlier.updater.is_exported
-            self._weights = list(storage.weights)
-            self._anchor = self._fused.stepper.anchor
-            self._handle = traced.handle_for(self._fused)
-            self._handle_number = int(self._handle)
+        if "_group" in vars(self) and plan is self._group.plan:
+            self._group.rebind(storage)  # a running graph refers to it
+        else:
+            self._group = group = TableGroup(plan, storage, self._backend)
+            self._layout = traced.layout_of(group)
+            self.link.follow = group.follow
+            if self.optimizer is not None:
+                frozen = functools.partial(_frozen_in, self._parameter_dicts)
+                self._fused = FusedLookup(group, self.optimizer, frozen, replaces=self._fused)
+                self._fused.before_traced_lookup = _weakly(self._follow_holders)
+        if plan.signature.enable_async_update:
+            await_updates(self._group)
 
-    def _follow_parameters(self) -> None:
-        """A parameter may be replaced at any time, as when weights are tied."""
-        if self.tables is not None:
-            for holder, table in zip(
-                holders(self.tables), self._engine.storage.tables, strict=True
-            ):
-                if holder.weight.shape != (table.rows, table.dim):
-                    raise SpecError(
-                        f"the parameter of table {table.name!r} now has shape "
-                        f"{list(holder.weight.shape)}, not {[table.rows, table.dim]}; to resize a "
-                        "table, build a new module"
-                    )
-            pairs = zip(holders(self.tables), self._engine.storage.weights, strict=True)
-            if any(holder.weight is not weight for holder, weight in pairs):
-                self.flush()
-                self._attach(self._engine.plan, self._engine.storage)
+    def _follow_holders(self) -> None:
+        """A tensor may be replaced at any time, as when weights are tied or loaded one by one."""
+        weights = map(_weight_of, self._parameter_dicts)
+        if self.link.has_changed or any(map(operator.is_not, weights, self._group.storage.weights)):
+            self._adopt(self._current())
+
+    def _adopt(self, storage: Storage) -> None:
+        """Take tensors as they are, where kernels can. Those left on the meta device start new."""
+        self.flush()
+        entries, signature = checkpoint.entries(storage), self.signature
+        real = [t for key, t in entries.items() if key != "version" and not t.is_meta]
+        device = real[0].device if real else self._device
+        dtype = next((w.dtype for w in storage.weights if not w.is_meta), signature.dtype)
+        bound = checkpoint.entries(self._group.storage)
+        for key, tensor in entries.items():
+            if tensor.shape != bound[key].shape:
+                raise SpecError(
+                    f"{key} now has shape {list(tensor.shape)}, not {list(bound[key].shape)}; to "
+                    "resize a table, build a new module"
+                )
+        dtypes = {entries[key]: tensor.dtype for key, tensor in bound.items()}
+        dtypes |= dict.fromkeys(storage.weights, dtype)
+        initialisers = dict(self._initialisers(storage))
+
+        def usable(tensor: Tensor) -> Tensor:
+            wanted = dtypes.get(tensor, tensor.dtype)
+            if tensor.is_meta and real:
+                return initialisers[tensor](memory.allocate(tensor.shape, wanted, device))
+            return memory.adopted(tensor, wanted, device)
+
+        # Only tables that await an optimizer may be tied. An update would write shared rows twice.
+        adopted = memory.unshared(storage.map(usable), weights=self.optimizer is not None)
+        if (dtype, device) == (signature.dtype, self._device):
+            self._attach(self._group.plan, adopted)
+        else:
+            self._attach(self._plan(attrs.evolve(signature, dtype=dtype), device), adopted)
 
     def _settled(self) -> Storage:
-        self._follow_parameters()
+        if self.link.has_changed:
+            self._follow_holders()
         self.flush()
-        return self._engine.storage
+        return self._current()
 
     @uninterrupted()
-    def _apply(self: _Self, fn: _Transform, recurse: bool = True) -> _Self:
-        """Behind `.to()` and its kin. Tables and outputs follow a cast; the rest does not."""
-        storage, signature = self._settled(), self.signature
-        table, output = (
-            fn(torch.empty(0, dtype=dtype, device=self._device))
-            for dtype in (signature.dtype, signature.output_dtype)
+    def _apply(self: _Self, fn: Transform, recurse: bool = True) -> _Self:
+        """Behind `.to()` and the like. Tables and outputs follow a cast; the rest does not."""
+        storage, was_meta = self._settled(), self._is_meta
+        cast, device = self._transformed(fn)
+        unchanged = cast == self.signature and device == self._device
+        plan = self._group.plan if unchanged else self._plan(cast, device)
+        moved = storage.map(lambda each: memory.converted(each, fn, each.dtype), weights=False)
+        tables = set(storage.weights)
+        super()._apply(  # type: ignore[no-untyped-call]
+            lambda each: memory.converted(each, fn, cast.dtype) if each in tables else fn(each)
         )
-        cast = attrs.evolve(signature, dtype=table.dtype, output_dtype=output.dtype)
-        unchanged = cast == signature and table.device == self._device
-        plan = self._engine.plan if unchanged else self._plan(cast, table.device)
-        was_meta = self._is_meta
-        moved = storage.map(
-            lambda tensor: memory.converted(tensor, fn, tensor.dtype), weights=False
-        )
-        if self.tables is None:
-            weights = [memory.converted(weight, fn, table.dtype) for weight in storage.weights]
-            moved = attrs.evolve(moved, weights=weights)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if not unchanged or moved.step is not storage.step:
-            self._attach(plan, moved)
+            self._attach(plan, attrs.evolve(moved, weights=[part.weight for part in self._parts]))
         if was_meta and not self._is_meta:
             self.reset_parameters()  # no parameter loop reaches the state, so it is set here
         return self
@@ -170,6 +224,7 @@ class StoredTables(torch.nn.Module):
         storage = self._settled()
         ours = checkpoint.entries(storage)
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        given = checkpoint.upgraded(given, storage)
         missing = [prefix + key for key in ours if key not in given]
         unexpected = [
             prefix + key
@@ -181,51 +236,32 @@ class StoredTables(torch.nn.Module):
         missing_keys += missing
         unexpected_keys += unexpected
         error_msgs += problems
-        if problems or ((missing or unexpected) and checkpoint.caller_is_strict()):
+        if problems or ((missing or unexpected) and torch_private.caller_is_strict()):
             return
         loaded = {
             ours[key]: given[key].detach() for key in ours if key in given and key != "version"
         }
         if assign:
-            self._assign(storage, loaded)
+            self._adopt(storage.map(lambda own: loaded.get(own, own)))
             return
         for tensor, value in loaded.items():
             tensor.detach().copy_(value)
-        if self._fused is not None:
-            self._fused.updater.count += 1
-
-    def _assign(self, storage: Storage, loaded: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        """Take the loaded tensors as they are. Those that a meta module is not given start new."""
-        first_loaded = next(iter(loaded.values()), storage.step)
-        device = first_loaded.device
-        plan = self._plan(self.signature, device)
-        initialisers = dict(self._initialisers(storage))
-
-        def replacement(own: torch.Tensor) -> torch.Tensor:
-            if own.is_meta and own not in loaded:
-                return initialisers[own](memory.allocate(own.shape, own.dtype, device))
-            return memory.adopted(loaded.get(own, own), device)
-
-        assigned = storage.map(replacement)
-        # Only parameters may be tied. An update would write any other shared memory twice.
-        assigned = _unshared(assigned, weights=self.tables is None)
-        if self.tables is not None:
-            for holder, weight in zip(holders(self.tables), assigned.weights, strict=True):
-                holder.weight = torch.nn.Parameter(weight, holder.weight.requires_grad)
-        self._attach(plan, assigned)
+        self._group.note_change()
 
     def __getstate__(self) -> dict[str, Any]:
-        made_again = ("_engine", "_weights", "_anchor", "_handle", "_handle_number")
         storage = self._settled()
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        kept = {key: value for key, value in state.items() if key not in made_again}
+        kept = {k: v for k, v in state.items() if k not in ("_group", "_parameter_dicts")}
         stored = (checkpoint.VERSION, self.signature, attrs.asdict(storage, recurse=False))
         return {**kept, "_fused": None, "_stored": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version, signature, fields = state["_stored"]
-        if version > checkpoint.VERSION:
-            raise SpecError("this module was pickled by a newer tbegen; upgrade to load it")
+        if version != checkpoint.VERSION:
+            raise SpecError(
+                "this module was pickled by another release of tbegen; load it there, and save "
+                "its state_dict"
+            )
         kept = {key: value for key, value in state.items() if key != "_stored"}
         super().__setstate__(kept)  # type: ignore[no-untyped-call]
         storage = Storage(**fields)
@@ -234,18 +270,15 @@ class StoredTables(torch.nn.Module):
         self._attach(self._plan(signature, storage.step.device), storage)
 
 
-def _unshared(storage: Storage, weights: bool) -> Storage:
-    """With a copy in place of each tensor that overlaps an earlier one."""
-    taken: list[tuple[int, int]] = []  # sorted ranges of addresses
+def _frozen_in(parameter_dicts: Sequence[Mapping[str, Any]]) -> Sequence[int]:
+    """Nothing tells a module that a parameter was frozen, so each step asks, in loops of C."""
+    with torch_private.without_subclasses():
+        trains = list(map(_requires_grad, map(_weight_of, parameter_dicts)))
+    if all(trains):
+        return ()
+    return list(itertools.compress(itertools.count(), map(operator.not_, trains)))
 
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_meta or not tensor.numel():
-            return tensor
-        begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-        place = bisect.bisect(taken, (end, 0))
-        if place and taken[place - 1][1] > begin:
-            return memory.allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
-        taken.insert(place, (begin, end))
-        return tensor
 
-    return storage.map(own, weights)
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    weak = weakref.WeakMethod(method)
+    return lambda: (weak() or (lambda: None))()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import attrs
 import torch
 
+from tbegen.engine import Batch, Storage
 from tbegen.spec import Signature, Table
-from tbegen.spec.engine import Batch, Storage
 
 
 @attrs.frozen(eq=False)
@@ -48,7 +48,7 @@ def lay_out(batch: Batch, signature: Signature, storage: Storage) -> Layout:
     indices = _integers("indices", batch.indices)
     offsets = _integers("offsets", batch.offsets)
     sample_weights = _sample_weights(batch, signature.pooling)
-    dims = [storage.tables[table].dim for table in storage.feature_table_map]
+    dims = [-t if t < 0 else storage.tables[t].dim for t in storage.feature_table_map]
     sizes = _batch_sizes(batch, len(dims), signature.pooling)
     _check_offsets(offsets, len(indices))
 
@@ -63,10 +63,12 @@ def lay_out(batch: Batch, signature: Signature, storage: Storage) -> Layout:
     bag_at = torch.repeat_interleave(offsets.diff())
     features, skipped, first_bag = [], 0, 0
     for table_index, ranks in zip(storage.feature_table_map, sizes, strict=True):
-        table = storage.tables[table_index]
         positions = torch.arange(int(offsets[first_bag]), int(offsets[first_bag + sum(ranks)]))
         first_bag += sum(ranks)
-        lowest = -1 if storage.allow_pruned_ids else 0
+        if table_index < 0:
+            continue
+        table = storage.tables[table_index]
+        lowest = -1 if storage.encoding and storage.encoding.allow_pruned_ids else 0
         bad = (indices[positions] < lowest) | (indices[positions] >= table.rows)
         if signature.on_bad_index == "error" and bad.any():
             raise _bad_id(indices, int(positions[bad][0]), table)
@@ -131,6 +133,8 @@ def _sample_weights(batch: Batch, pooling: str) -> torch.Tensor:
         raise ValueError(
             "per_sample_weights is given, but pooling is 'none'; multiply the output instead"
         )
+    if pooling == "max":
+        raise ValueError("per_sample_weights is given, but pooling is 'max'; leave them out")
     if not (
         isinstance(weights, torch.Tensor)
         and weights.is_floating_point()

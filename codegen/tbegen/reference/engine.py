@@ -1,17 +1,18 @@
 """Lookups and updates in float64, on the same storage that generated code uses."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import torch
 
+from tbegen.engine import Batch, Lookup, Rule, Step, Storage
 from tbegen.reference.batch import as_float64, lay_out
+from tbegen.reference.gradient import has_won, row_gradients, scale_of, winners_of
 from tbegen.reference.rounding import noise, round_to
 from tbegen.reference.row_formats import decoded
 from tbegen.reference.rows import updated_rows
 from tbegen.spec import Signature
-from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.optimizer import declaration
 from tbegen.spec.row_format import row_format
 
@@ -23,17 +24,25 @@ class ReferenceEngine:
     signature: Signature
     storage: Storage
 
-    def lookup(self, batch: Batch) -> torch.Tensor:
+    def lookup(self, batch: Batch, ticket: int = 0) -> torch.Tensor:
         layout = lay_out(batch, self.signature, self.storage)
         output = torch.zeros(math.prod(layout.output_shape), dtype=torch.float64)
+        winners = winners_of(layout, self.storage) if self.signature.pooling == "max" else None
         for feature in layout.features:
             rows = self.weight_rows(feature.table, feature.ids)
             terms = rows * (feature.sample_weights / feature.divisors)[:, None]
+            if winners is not None:
+                terms = terms.where(has_won(feature, winners), 0)
             output.index_add_(0, feature.cells.flatten(), terms.flatten())
         if layout.skipped:
             self.storage.skipped.add_(layout.skipped)
         output = round_to(output.view(layout.output_shape), self.signature.output_dtype, None)
         return output.to(self.storage.weights[0].device)
+
+    def winners(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        output = self.lookup(batch)
+        winners = winners_of(lay_out(batch, self.signature, self.storage), self.storage)
+        return output, winners.view(output.shape).to(output.device, torch.int32)
 
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         layout = lay_out(batch, self.signature, self.storage)
@@ -44,12 +53,8 @@ class ReferenceEngine:
             result[feature.positions] = (rows * flat[feature.cells]).sum(-1) / feature.divisors
         return result.float().to(grad.device)
 
-    def update(
-        self,
-        lookups: Sequence[tuple[Batch, torch.Tensor]],
-        hyperparameters: Sequence[float | torch.Tensor],
-        frozen: Collection[int],
-    ) -> None:
+    def update(self, lookups: Sequence[Lookup], step: Step) -> None:
+        hyperparameters, storage = step.hyperparameters, self.storage
         optimizer = self.signature.optimizer
         if optimizer is None:
             raise ValueError("the signature has optimizer=None, so there is no update to run")
@@ -57,56 +62,72 @@ class ReferenceEngine:
         if len(hyperparameters) != len(names):
             raise ValueError(f"got {len(hyperparameters)} hyperparameters; pass {list(names)}")
         floats = [float(value) for value in hyperparameters]
-        step = int(self.storage.step) + 1
-        # Everything that can raise comes before the first write.
-        writes = []
-        for table, (ids, grad) in enumerate(self.row_gradients(lookups)):
-            if table not in frozen and len(ids):
-                rows = updated_rows(optimizer, floats, step, grad, self.read_rows(table, ids))
-                writes.append((table, ids, self.round_rows(table, ids, step, rows)))
+        gradients = self.row_gradients(lookups)
+        if step.skip is not None and step.skip.item():
+            return
+        # Everything else that can raise comes before the first write.
+        writes, refused = [], []
+        for table, (ids, grad) in enumerate(gradients):
+            if table in step.frozen:
+                continue
+            grad = grad * scale_of(step.scales, table)
+            kept = torch.ones(len(ids), dtype=torch.bool)
+            if step.rules & Rule.REFUSE_NON_FINITE:
+                kept = grad.float().isfinite().all(1)
+                refused += [(table, row) for row in self._user_ids(table, ids[~kept]).tolist()]
+            if step.rules & Rule.SKIP_ZERO_ROWS:
+                kept &= (grad != 0).any(1)
+            if len(ids := ids[kept]):
+                number = self.updates_of(table) + 1
+                rows = self.read_rows(table, ids)
+                rows = updated_rows(optimizer, floats, number, grad[kept], rows)
+                writes.append((table, ids, self.round_rows(table, ids, number, rows)))
         with torch.no_grad():
             for table, ids, rows in writes:
                 for name, tensor in self.tensors(table).items():
                     values = rows[name].reshape(len(ids), *tensor.shape[1:])
                     tensor[ids.to(tensor.device)] = values.to(tensor.device)
-        self.storage.step.add_(1)
+        storage.step.add_(1)
+        for table, count in enumerate(storage.frozen_steps):
+            count.add_(table in step.frozen)
+        for table, count in enumerate(storage.table_steps):
+            count.add_(table not in step.frozen)
+        if refused:
+            table, row = refused[0]
+            raise FloatingPointError(
+                f"a gradient is not finite: that of id {row} of table "
+                f"{storage.tables[table].name!r}. Such rows kept their weights and state, and the "
+                "others were updated; find what overflows, or pass grad_scaler= if the loss is "
+                "scaled"
+            )
 
-    def wait(self) -> None:
+    def follow(self) -> None:
         """Nothing is ever pending: the reference updates at once."""
 
-    def row_gradients(
-        self, lookups: Sequence[tuple[Batch, torch.Tensor]]
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each table, the distinct ids that were touched, ascending, and their gradients."""
-        tables = self.storage.tables
-        ids = [[torch.zeros(0, dtype=torch.int64)] for _ in tables]
-        terms = [[torch.zeros(0, table.dim, dtype=torch.float64)] for table in tables]
-        for batch, grad in lookups:
-            layout = lay_out(batch, self.signature, self.storage)
-            flat = layout.flat_gradient(grad)
-            for feature in layout.features:
-                scale = feature.sample_weights / feature.divisors
-                ids[feature.table].append(feature.ids)
-                terms[feature.table].append(flat[feature.cells] * scale[:, None])
-        gradients = []
-        for table, table_ids, table_terms in zip(tables, ids, terms, strict=True):
-            distinct, slots = torch.cat(table_ids).unique(return_inverse=True)
-            sums = torch.zeros(len(distinct), table.dim, dtype=torch.float64)
-            gradients.append((distinct, sums.index_add_(0, slots, torch.cat(table_terms))))
-        return gradients
+    wait = follow
+
+    def updates_of(self, table: int) -> int:
+        """So far, and while it was not frozen."""
+        storage = self.storage
+        if storage.table_steps:
+            return int(storage.table_steps[table])
+        return int(storage.step) - (int(storage.frozen_steps[table]) if storage.frozen_steps else 0)
+
+    def row_gradients(self, lookups: Sequence[Lookup]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return row_gradients(self.signature, self.storage, lookups)
 
     def weight_rows(self, table: int, ids: torch.Tensor) -> torch.Tensor:
         """Float64 `[len(ids), dim]`. A pruned row is zeros."""
         storage = self.storage
         weight, dim = storage.weights[table], storage.tables[table].dim
-        if not storage.formats:
+        if (encoding := storage.encoding) is None:
             return _read(weight, ids)
-        if storage.remappings and len(remapping := storage.remappings[table]):
+        if encoding.remappings and len(remapping := encoding.remappings[table]):
             ids = torch.where(ids < 0, ids, remapping.cpu()[ids])
         kept = (ids >= 0) & (ids < len(weight))
         data = weight[ids[kept].to(weight.device)]
         rows = torch.zeros(len(ids), dim, dtype=torch.float64)
-        rows[kept] = decoded(data, row_format(storage.formats[table]), dim)
+        rows[kept] = decoded(data, row_format(encoding.formats[table]), dim)
         return rows
 
     def tensors(self, table: int) -> dict[str, torch.Tensor]:
@@ -122,10 +143,7 @@ class ReferenceEngine:
     ) -> dict[str, torch.Tensor]:
         """`rows` in the dtypes of `tensors(table)`, as update number `step` would store them."""
         seed, table_name = int(self.storage.seed), str(self.storage.tables[table].name)
-        if self.storage.row_keys:
-            ids = self.storage.row_keys[table].cpu()[ids]
-        elif self.storage.first_ids:
-            ids = ids + self.storage.first_ids[table]
+        ids = self._user_ids(table, ids)
         rounded = {}
         for stream, (name, tensor) in enumerate(self.tensors(table).items()):
             bits = None
@@ -133,6 +151,10 @@ class ReferenceEngine:
                 bits = noise(seed, step, table_name, ids, stream, rows[name].shape[1])
             rounded[name] = round_to(rows[name], tensor.dtype, bits)
         return rounded
+
+    def _user_ids(self, table: int, rows: torch.Tensor) -> torch.Tensor:
+        own = self.storage.row_ids[table] if self.storage.row_ids else 0
+        return own.cpu()[rows] if isinstance(own, torch.Tensor) else rows + own
 
 
 def _read(tensor: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

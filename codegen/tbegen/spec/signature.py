@@ -22,7 +22,7 @@ from tbegen.spec.validation import (
     whole_number,
 )
 
-POOLINGS = ("sum", "mean", "none")
+POOLINGS = ("sum", "mean", "max", "none")
 TARGETS = ("cpu", "cuda", "cuda-emulator")
 BAD_INDEX_POLICIES = ("error", "skip")
 

@@ -8,7 +8,8 @@ import torch
 from tbegen.benchmark.peak import require_room
 from tbegen.compiler import Plan
 from tbegen.compiler.plan import Width
-from tbegen.nn import QuantizedEmbedding, TableBatchedEmbedding, memory
+from tbegen.nn import QuantizedEmbedding, TableBatchedEmbedding
+from tbegen.runtime import memory
 from tbegen.spec import Table
 from tbegen.spec.validation import dtype_name
 from tbegen.verify.quantized import random_rows

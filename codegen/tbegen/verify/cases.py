@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import attrs
 import torch
 
+from tbegen.engine import Batch
 from tbegen.spec import Optimizer, Signature, Table
-from tbegen.spec.engine import Batch
 from tbegen.spec.optimizer import hyperparameters, options
 
 _ROWS = 48

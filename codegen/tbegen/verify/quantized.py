@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import attrs
 import torch
 
+from tbegen.engine import Encoding, Storage
 from tbegen.nn import QuantizedEmbedding
 from tbegen.reference import ReferenceEngine
 from tbegen.spec import Signature, Table
-from tbegen.spec.engine import Storage
 from tbegen.spec.row_format import RowFormat, row_format
 from tbegen.verify import cases
 from tbegen.verify.report import Finding
@@ -38,7 +38,7 @@ class QuantizedTrial(Trial):
         step, seed, skipped = torch.zeros(3, dtype=torch.int64)
         storage = Storage(self._tables, self._features, rows, [], step, seed, skipped)
         stored = [torch.empty(0) if ids is None else ids for ids in remappings]
-        reader = ReferenceEngine(floats, attrs.evolve(storage, formats=formats, remappings=stored))
+        reader = ReferenceEngine(floats, attrs.evolve(storage, encoding=Encoding(formats, stored)))
         weights = [reader.weight_rows(i, torch.arange(t.rows)) for i, t in enumerate(self._tables)]
         self._reference = ReferenceEngine(floats, attrs.evolve(storage, weights=weights))
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import attrs
 import torch
 
+from tbegen.engine import Lookup, Storage
 from tbegen.nn import TableBatchedEmbedding
 from tbegen.reference import ReferenceEngine
 from tbegen.reference.rows import updated_rows
 from tbegen.spec import Optimizer, Signature
-from tbegen.spec.engine import Batch, Storage
 from tbegen.spec.optimizer import declaration, hyperparameters
 from tbegen.verify import cases
 from tbegen.verify.report import Finding
@@ -24,7 +24,7 @@ from tbegen.verify.tolerance import (
 )
 from tbegen.verify.trial import Trial, dense_gradient, with_absolute_weights
 
-_Lookups = Sequence[tuple[Batch, torch.Tensor]]
+_Lookups = Sequence[Lookup]
 
 
 class TrainingTrial(Trial):
@@ -107,8 +107,8 @@ class TrainingTrial(Trial):
         torch.autograd.backward(outputs, [grad.to(self._device) for grad in grads])
         after = self._snapshot()
 
-        lookups = list(zip(batches, grads, strict=True))
-        for (batch, grad), output, leaf in zip(lookups, outputs, sample_weights, strict=True):
+        lookups = list(map(Lookup, batches, grads))
+        for (batch, grad, *_), output, leaf in zip(lookups, outputs, sample_weights, strict=True):
             yield from self._check_lookup(before, batch, grad, output.detach().cpu(), leaf)
         if self._signature.optimizer is None:
             yield from self._check_sparse_gradients(before, after, lookups)
@@ -188,7 +188,7 @@ def _row_gradients(
 ) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """For each table: the touched ids, their gradients, and the summed sizes of the terms."""
     sizes = reference.row_gradients(
-        [(with_absolute_weights(batch), grad.abs()) for batch, grad in lookups]
+        [Lookup(with_absolute_weights(batch), grad.abs()) for batch, grad, *_ in lookups]
     )
     gradients = reference.row_gradients(lookups)
     return [(ids, grad, size) for (ids, grad), (_, size) in zip(gradients, sizes, strict=True)]

@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 import torch
 
+from tbegen.engine import Batch
 from tbegen.reference import ReferenceEngine
 from tbegen.reference.batch import lay_out
 from tbegen.spec import Signature, Table
-from tbegen.spec.engine import Batch
 from tbegen.verify import cases
 from tbegen.verify.report import Finding
 from tbegen.verify.tolerance import (

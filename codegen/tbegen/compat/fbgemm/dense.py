@@ -14,8 +14,8 @@ from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
 from tbegen.compat.fbgemm.guard import Guard, Request
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
-from tbegen.nn import memory
-from tbegen.nn.compiling import uncompiled
+from tbegen.runtime import memory
+from tbegen.runtime.compiling import uncompiled
 
 
 class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):

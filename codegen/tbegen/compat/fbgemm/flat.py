@@ -13,10 +13,11 @@ from tbegen.compat.fbgemm.base import SplitTables
 from tbegen.compat.fbgemm.enums import BoundsCheckMode, EmbeddingLocation, OptimType
 from tbegen.compat.fbgemm.guard import Guard
 from tbegen.compat.fbgemm.layout import PLACES, Layout
+from tbegen.engine import Storage
 from tbegen.errors import SpecError
-from tbegen.nn import TableBatchedEmbedding, memory
+from tbegen.nn import TableBatchedEmbedding
+from tbegen.runtime import memory
 from tbegen.spec import Optimizer, PerElement
-from tbegen.spec.engine import Storage
 from tbegen.spec.optimizer import declaration
 from tbegen.spec.state import State
 

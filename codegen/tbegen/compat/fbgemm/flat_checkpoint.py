@@ -9,7 +9,7 @@ from tbegen.compat.fbgemm import layout, saved_cache
 from tbegen.compat.fbgemm.enums import OptimType
 from tbegen.compat.fbgemm.flat import FlatTables
 from tbegen.compat.fbgemm.layout import PLACES
-from tbegen.nn import checkpoint
+from tbegen.runtime import torch_private
 
 # Saved for FBGEMM to load, and not needed back.
 _UNUSED = ("bounds_check_warning", "table_wise_cache_miss", "lxu_cache_weights")
@@ -69,7 +69,7 @@ class SavedFlatTables(FlatTables):
         ]
         missing_keys += missing
         unexpected_keys += unexpected
-        if (missing or unexpected) and checkpoint.caller_is_strict():
+        if (missing or unexpected) and torch_private.caller_is_strict():
             return
         try:
             tables = self._tables_in(saved)

@@ -15,12 +15,11 @@ from tbegen import compiler
 from tbegen.compat.fbgemm import layout
 from tbegen.compat.fbgemm.bounds import PRUNED
 from tbegen.compat.fbgemm.guard import Request
-from tbegen.nn import arguments, memory
-from tbegen.nn.compiling import uncompiled
-from tbegen.nn.engines import LazyEngine, target_for
-from tbegen.nn.fused import sample_weight_gradient, save_batch, saved_batch
+from tbegen.engine import Batch, Lookup, Step, Storage
+from tbegen.runtime import TableGroup, make_batch, memory, target_for
+from tbegen.runtime.autograd import sample_weight_gradient, save_batch, saved_batch
+from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Optimizer, Row, Signature, Table
-from tbegen.spec.engine import Batch, Storage
 
 _plan = functools.lru_cache(maxsize=64)(compiler.plan)
 
@@ -47,7 +46,7 @@ class GradientLookup:
         self, weights: Tensor, request: Request, joint_ids: Tensor | None = None
     ) -> Tensor:
         """With `joint_ids`, the rows of a 2-d `weights`, the gradient is sparse."""
-        batch = arguments.make_batch(*request, len(self.features), weights.device)
+        batch = make_batch(*request, len(self.features), weights.device)
         output: Tensor = _Function.apply(  # type: ignore[no-untyped-call]
             weights, batch.per_sample_weights, joint_ids, self, batch
         )
@@ -69,19 +68,19 @@ class GradientLookup:
         shapes = [(table.rows, table.dim) for table in self.tables]
         return layout.Layout.of(shapes, flat.dtype, aligned=False).views(flat)
 
-    def engine(self, flat: Tensor) -> LazyEngine:
+    def engine(self, flat: Tensor) -> TableGroup:
         plan, weights = _plan(self.signature(flat.dtype, flat.device)), self.views(flat)
         if plan.signature.targets != ("cpu",):
             weights = list(map(_aligned, weights))
         step, seed = (memory.new_counter(0, flat.device) for _ in range(2))
         states: list[dict[str, Tensor]] = [{} for _ in weights]
         storage = Storage(self.tables, self.features, weights, states, step, seed, self.skipped)
-        return LazyEngine(plan, storage, self.backend)
+        return TableGroup(plan, storage, self.backend)
 
     def dense_gradient(self, like: Tensor, batch: Batch, grad: Tensor) -> Tensor:
         result = torch.zeros_like(like)
         engine = self.engine(result)
-        engine.get().update([(batch, grad)], [], ())
+        engine.apply([Lookup(batch, grad)], Step([]))
         for view, written in zip(self.views(result), engine.storage.weights, strict=True):
             if written.data_ptr() != view.data_ptr():
                 view.copy_(written)
@@ -117,7 +116,7 @@ class _Function(torch.autograd.Function):
         batch: Batch,
     ) -> Tensor:
         ctx.engine = lookup.engine(weights)
-        output: Tensor = ctx.engine.get().lookup(batch)
+        output: Tensor = ctx.engine.lookup(batch)
         save_batch(ctx, batch)
         ctx.lookup, ctx.joint_ids = lookup, joint_ids
         ctx.weights, ctx.version = weights, weights._version

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tbegen.compat.fbgemm import bounds
 from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
-from tbegen.nn import arguments
+from tbegen.runtime import make_batch
 
 
 class Request(NamedTuple):
@@ -50,7 +50,7 @@ class Guard:
         return lookup(self.repaired(request))
 
     def checked(self, request: Request) -> bounds.Checked:
-        arguments.make_batch(*request, self.rows.shape[0], self.rows.device)
+        make_batch(*request, self.rows.shape[0], self.rows.device)
         indices, offsets, weights, sizes = request
         if weights is not None and weights.shape != indices.shape:
             raise ValueError(

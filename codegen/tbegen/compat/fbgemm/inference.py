@@ -20,7 +20,8 @@ from tbegen.compat.fbgemm.inference_checkpoint import SavedInferenceTables
 from tbegen.compat.fbgemm.inference_tables import Spec, checked_spec
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
-from tbegen.nn import QuantizedEmbedding, memory, row_codec
+from tbegen.nn import QuantizedEmbedding, row_codec
+from tbegen.runtime import memory
 from tbegen.spec import Table
 
 _FLOAT_OUTPUTS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)

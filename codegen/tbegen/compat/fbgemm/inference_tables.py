@@ -12,7 +12,8 @@ from tbegen.compat.fbgemm.base import Logged
 from tbegen.compat.fbgemm.enums import EmbeddingLocation, member_of
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
-from tbegen.nn import arguments, memory
+from tbegen.nn import arguments
+from tbegen.runtime import memory
 from tbegen.spec import Table
 from tbegen.spec.row_format import row_format
 from tbegen.spec.validation import require_choice, whole_number

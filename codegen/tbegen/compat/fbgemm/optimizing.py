@@ -14,8 +14,8 @@ from tbegen.compat.fbgemm.enums import CounterWeightDecayMode, OptimType, Weight
 from tbegen.compat.fbgemm.flat_checkpoint import SavedFlatTables
 from tbegen.compat.fbgemm.recipe import OptimizerArgs, Recipe
 from tbegen.errors import SpecError
-from tbegen.nn.compiling import uncompiled
 from tbegen.nn.param_groups import GroupReader
+from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import declaration, options
 from tbegen.spec.validation import whole_number

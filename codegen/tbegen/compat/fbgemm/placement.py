@@ -3,7 +3,7 @@
 import torch
 
 from tbegen.errors import SpecError
-from tbegen.nn.engines import target_for
+from tbegen.runtime import target_for
 
 
 def default_device(use_cpu: bool, backend: str, argument: str) -> torch.device:

@@ -22,7 +22,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from tbegen import compiler
 from tbegen.compat.torchrec.optimizer import ShardOptimizer, TorchRecShards
 from tbegen.compat.torchrec.plans import DTYPES
-from tbegen.nn import arguments, memory
+from tbegen.runtime import make_batch, memory
 from tbegen.spec import Signature, Table
 
 
@@ -79,7 +79,7 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
     def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
         weights = features.weights_or_none() if self._pools else None
         is_variable = self._pools and features.variable_stride_per_key()
-        batch = arguments.make_batch(
+        batch = make_batch(
             features.values(),
             features.offsets(),
             weights if weights is not None and weights.is_floating_point() else None,

@@ -15,7 +15,7 @@ from tbegen.compat.torchrec.sharded import ShardedEmbeddingBagCollection, Sharde
 from tbegen.compat.torchrec.version import require_tested_version
 from tbegen.distributed.shards import shared_seed
 from tbegen.errors import SpecError
-from tbegen.nn.engines import BACKENDS, target_for
+from tbegen.runtime import BACKENDS, target_for
 from tbegen.spec import Optimizer, Signature
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import require_choice

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from tbegen import compiler
+from tbegen.engine import Storage
 from tbegen.errors import SpecError
-from tbegen.nn.engines import target_for
+from tbegen.runtime.group import target_for
+from tbegen.runtime.native import padding_rows
 from tbegen.spec import Signature
-from tbegen.spec.engine import Storage
 from tbegen.spec.validation import DTYPES, dtype_name
 from tbegen.toolchain import Library, library_for
 from tbegen.toolchain.fakes import output_shape
@@ -46,7 +47,7 @@ def table_keywords(storage: Storage) -> dict[str, list[int]]:
     """As a library's `forward` takes them."""
     return {
         "feature_table_map": list(storage.feature_table_map),
-        "padding_idx": [-1 if t.padding_idx is None else t.padding_idx for t in storage.tables],
+        "padding_idx": padding_rows(storage.tables),
     }
 
 

@@ -1,5 +1,6 @@
 """Allocates tables and their state."""
 
+import bisect
 import ctypes
 import math
 import mmap
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from tbegen.engine import Storage
 from tbegen.spec import Optimizer, Table
 from tbegen.spec.state import State
 
@@ -35,12 +37,6 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return flat.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())
 
 
-def raise_if_exhausted(error: RuntimeError) -> None:
-    """For an op's error. Through torch's stable ABI it cannot be an OutOfMemoryError itself."""
-    if str(error).startswith("out of memory on cuda"):
-        raise torch.OutOfMemoryError(str(error)) from None
-
-
 def advise_huge_pages(tensor: torch.Tensor) -> None:
     """For memory that came from elsewhere. The system then converts it in the background."""
     if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
@@ -60,6 +56,8 @@ def converted(
     tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
 ) -> torch.Tensor:
     """`tensor` as `dtype`, wherever `nn.Module._apply`'s `fn` would put it."""
+    if type(tensor.detach()) is not torch.Tensor:  # such as a shard under FSDP2
+        return fn(tensor)
     probe = fn(tensor.new_empty(0))
     if probe.device == tensor.device and probe.dtype == tensor.dtype == dtype:
         result = fn(tensor)  # share_memory(), or to_empty(), which must not scramble the step
@@ -72,11 +70,30 @@ def converted(
     return allocate(tensor.shape, dtype, probe.device).copy_(tensor)
 
 
-def adopted(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def adopted(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`tensor` itself if kernels can use it where it is, and otherwise a copy."""
-    if tensor.device == device and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+    is_in_place = (tensor.dtype, tensor.device) == (dtype, device)
+    alignment = 16 if tensor.dim() else dtype.itemsize
+    if is_in_place and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
         return tensor
-    return allocate(tensor.shape, tensor.dtype, device).copy_(tensor)
+    return allocate(tensor.shape, dtype, device).copy_(tensor.detach())
+
+
+def unshared(storage: Storage, weights: bool) -> Storage:
+    """With a copy in place of each tensor that overlaps an earlier one."""
+    taken: list[tuple[int, int]] = []  # sorted ranges of addresses
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta or not tensor.numel():
+            return tensor
+        begin, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        place = bisect.bisect(taken, (end, 0))
+        if place and taken[place - 1][1] > begin:
+            return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor.detach())
+        taken.insert(place, (begin, end))
+        return tensor
+
+    return storage.map(own, weights)
 
 
 def initialise_weight(weight: torch.Tensor, table: Table) -> torch.Tensor:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from tbegen.nn import traced
-from tbegen.spec.engine import Batch
+from tbegen.engine import Batch
+from tbegen.runtime import traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -27,8 +27,7 @@ def call_uncompiled(look_up: Callable[[Batch], torch.Tensor], batch: Batch) -> t
 def share_with_program(handle: int) -> bool:
     """From now on, no update of the module's tables is pending outside a backward."""
     fused = traced.fused_of(handle)
-    if fused.engine.plan.signature.enable_async_update:
-        fused.updater.is_exported = True
+    if fused.group.signature.enable_async_update:
         with ThreadPoolExecutor(1) as untraced:  # on this thread, the op would only be recorded
-            untraced.submit(fused.engine.wait).result()
-    return fused.updater.is_exported
+            untraced.submit(fused.share_with_program).result()
+    return True

@@ -7,19 +7,29 @@ they been parameters. The step then runs when that backward has succeeded.
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from tbegen.spec.engine import Batch
+from tbegen.engine import Lookup
+from tbegen.runtime.torch_private import (
+    NO_BACKWARD,
+    after_backward,
+    backward_id,
+    version_of,
+    will_run,
+)
 
-Lookups = Sequence[tuple[Batch, torch.Tensor]]
+Lookups = Sequence[Lookup]
 
-_backward_id: Callable[[], int] = torch._C._current_graph_task_id
-_after_backward = torch.autograd.Variable._execution_engine.queue_callback
-_will_run = torch._C._will_engine_execute_node
-_NO_BACKWARD = -1
+
+class Stamp(NamedTuple):
+    """What a lookup saw, for its backward."""
+
+    version: int
+    frozen: Collection[int] = ()
+    ticket: int = 0
 
 
 class _PendingStep:
@@ -27,7 +37,7 @@ class _PendingStep:
 
     def __init__(self, apply: Callable[[Lookups], None]) -> None:
         self.apply = apply
-        self.lookups: list[tuple[Batch, torch.Tensor]] = []
+        self.lookups: list[Lookup] = []
         self.watched: list[tuple[torch.Tensor, int]] = []  # with their versions
         self.streams: set[torch.Stream] = set()  # on which the gradients are ready
         self.reached_anchor = False
@@ -39,7 +49,7 @@ class _PendingStep:
         if not (self.reached_anchor and lookups):
             return
         for tensor, version in watched:
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 raise RuntimeError(
                     "an embedding's gradient or per_sample_weights was changed in place before the "
                     "update could read it; have hooks return a new tensor instead"
@@ -57,7 +67,7 @@ class Stepper:
 
         def on_gradient(anchor: torch.Tensor) -> None:
             anchor.grad = None
-            if (found := pending.get(_backward_id())) and (step := found()):
+            if (found := pending.get(backward_id())) and (step := found()):
                 step.reached_anchor = True
 
         # On the tables' device, so that autograd orders the streams as it does for a parameter.
@@ -68,7 +78,7 @@ class Stepper:
 
     def note_recomputation(self) -> bool:
         """Call from a lookup. One that runs inside a backward is a checkpoint's recomputation."""
-        if _backward_id() == _NO_BACKWARD:
+        if backward_id() == NO_BACKWARD:
             return False
         self._current_step().recomputing_thread = threading.get_ident()
         return True
@@ -76,30 +86,31 @@ class Stepper:
     def is_recomputing(self) -> bool:
         return self._current_step().recomputing_thread is not None
 
-    def stash(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
+    def stash(self, lookup: Lookup) -> torch.Tensor:
         """Call from a backward formula. Returns the anchor's gradient."""
-        self._keep(batch, grad)
+        self._keep(lookup)
         return torch.zeros_like(self.anchor)
 
-    def stash_quickly(self, node: Any, batch: Batch, grad: torch.Tensor) -> None:
+    def stash_from(self, node: Any, lookup: Lookup) -> None:
         """For an eager formula whose first input is the anchor, which then needs no gradient."""
-        if _will_run(node.next_functions[0][0]):
-            self._keep(batch, grad).reached_anchor = True
+        if will_run(node.next_functions[0][0]):
+            self._keep(lookup).reached_anchor = True
 
-    def _keep(self, batch: Batch, grad: torch.Tensor) -> _PendingStep:
+    def _keep(self, lookup: Lookup) -> _PendingStep:
         step = self._current_step()
         if len(self._pending) > 1:
             self._refuse_nested_backward(step)
-        step.lookups.append((batch, grad))
-        step.watched.append((grad, grad._version))
+        batch, grad = lookup.batch, lookup.grad
+        step.lookups.append(lookup)
+        step.watched.append((grad, version_of(grad)))
         if grad.is_cuda:
             step.streams.add(torch.accelerator.current_stream(grad.get_device()))
         if (weights := batch.per_sample_weights) is not None and not weights.is_inference():
-            step.watched.append((weights, weights._version))
+            step.watched.append((weights, version_of(weights)))
         return step
 
     def _current_step(self) -> _PendingStep:
-        pending, backward = self._pending, _backward_id()
+        pending, backward = self._pending, backward_id()
         if (found := pending.get(backward)) and (step := found()):
             return step
         for earlier, found in list(pending.items()):
@@ -107,7 +118,7 @@ class Stepper:
                 pending.pop(earlier, None)
         step = _PendingStep(self._apply)
         pending[backward] = weakref.ref(step)
-        _after_backward(step)
+        after_backward(step)
         return step
 
     def _refuse_nested_backward(self, current: _PendingStep) -> None:
@@ -122,12 +133,12 @@ class Stepper:
 
 def _hand_to_current_stream(lookups: Lookups, streams: set[torch.Stream]) -> None:
     """The update runs on the stream that called backward, which the lookup may not have used."""
-    stream = torch.accelerator.current_stream(lookups[0][1].get_device())
+    stream = torch.accelerator.current_stream(lookups[0].grad.get_device())
     if not (others := streams - {stream}):
         return
     for other in others:
         stream.wait_stream(other)
-    for batch, grad in lookups:
+    for batch, grad, *_ in lookups:
         for tensor in (grad, *batch[:3]):
             if isinstance(tensor, torch.Tensor):
                 tensor.record_stream(stream)

@@ -1,0 +1,109 @@
+"""The submodules that make each key of a module's `state_dict` the path of an attribute."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tbegen.runtime import memory
+from tbegen.spec import Table
+
+
+class Link:
+    """What holders share with their module. A reference to it would make tables await the GC."""
+
+    def __init__(self) -> None:
+        self.has_changed = False
+        self.follow: Callable[[], None] = _nothing
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, ()
+
+
+def _nothing() -> None: ...
+
+
+class Holder(torch.nn.Module):
+    """Has `held` tensors as attributes.
+
+    They are not buffers: DistributedDataParallel overwrites those, a cast would round optimizer
+    state, and a weight average would blend counters.
+    """
+
+    def __init__(self, link: Link, held: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.link, self.held = link, held
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("held", ()):
+            self.link.follow()
+            return self.held[name]
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("held", ()):
+            self.held[name] = value.detach()
+            self.link.has_changed = True
+        else:
+            super().__setattr__(name, value)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """torch.distributed.checkpoint asks each module so, to give keys their wrappers' names."""
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if not recurse:
+            yield from ((f"{prefix}.{k}" if prefix else k, v) for k, v in self.held.items())
+
+
+class Part(Holder):
+    """Its module saves and loads all of its parts together."""
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
+
+
+class TablePart(Part):
+    """One table: the parameter `weight`, and the submodule `state`."""
+
+    weight: Tensor
+    state: Part
+
+    def __init__(self, link: Link, table: Table, weight: Tensor, is_fused: bool) -> None:
+        super().__init__(link, {})
+        self.table, self.is_fused = table, is_fused
+        self.weight = torch.nn.Parameter(weight)
+        self.state = Part(link, {})
+
+    def reset_parameters(self) -> None:
+        memory.initialise_weight(self.weight.detach(), self.table)
+
+
+class SparseTablePart(TablePart, torch.nn.Embedding):
+    """DistributedDataParallel expects sparse gradients only from an `nn.Embedding`."""
+
+    def __init__(self, link: Link, table: Table, weight: Tensor, is_fused: bool) -> None:
+        torch.nn.Embedding.__init__(self, table.rows, table.dim, sparse=True, _weight=weight)
+        self.link, self.held, self.table, self.is_fused = link, {}, table, is_fused
+        self.state = Part(link, {})
+
+
+_TAKEN = frozenset(dir(Part(Link(), {})))
+
+
+def attribute_for(name: str) -> str:
+    """A table's or a state's name as an attribute of a module. No two names give the same."""
+    escaped = name.replace("%", "%25").replace(".", "%2E")
+    return f"{escaped}%" if not name or name in _TAKEN else escaped
+
+
+def parts_of(
+    link: Link, tables: Sequence[Table], weights: Sequence[Tensor], is_fused: bool, sparse: bool
+) -> tuple[Part, list[TablePart]]:
+    """The submodule `tables`, and its children."""
+    parent, kind = Part(link, {}), SparseTablePart if sparse else TablePart
+    parts = [kind(link, t, weight, is_fused) for t, weight in zip(tables, weights, strict=True)]
+    for part in parts:
+        parent.add_module(attribute_for(str(part.table.name)), part)
+    return parent, parts

@@ -1,0 +1,45 @@
+"""What can be computed from lookups' gradients alone, with no table and no host synchronisation.
+
+Each takes a plan without an optimizer. On CUDA, a bad batch has no gradient: its lookup reports it.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tbegen import reference
+from tbegen.compiler import Plan
+from tbegen.engine import Lookup
+from tbegen.runtime import torch_private
+from tbegen.runtime.native import call, lookup_lists, padding_rows
+from tbegen.spec import Table
+from tbegen.toolchain import library_for
+
+
+def norms(
+    plan: Plan, backend: str, tables: Sequence[Table], lookups: Sequence[Lookup], order: float
+) -> Tensor:
+    """float32 `[tables]`: the norm of each one's gradient. `order` is positive, or infinity."""
+    if backend == "reference":
+        return reference.gradient_norms(plan.signature, tables, lookups, order)
+    shapes = [table.rows for table in tables], [table.dim for table in tables]
+    op = library_for(plan).ops._norms
+    result: Tensor = call(op, *shapes, padding_rows(tables), *lookup_lists(lookups), order)
+    return result
+
+
+def add_gradient(
+    plan: Plan,
+    backend: str,
+    tables: Sequence[Table],
+    lookups: Sequence[Lookup],
+    targets: Sequence[Tensor],
+    scales: Tensor | None = None,
+) -> None:
+    """Add each table's gradient, times its scale, to a contiguous target of the plan's dtype."""
+    if backend == "reference":
+        reference.add_gradient(plan.signature, tables, lookups, targets, scales)
+        return
+    torch_private.increment_versions(targets)
+    op = library_for(plan).ops._add_gradient
+    call(op, list(targets), padding_rows(tables), *lookup_lists(lookups), scales)
