@@ -10,11 +10,17 @@ constexpr int64_t kNoId = -2;  // not kPrunedId, which counts in a mean
 TBEGEN_INLINE void report(const FaultSink& sink, Fault* fault, int table, int64_t position,
                           int64_t value, int64_t limit) {
   if (sink.dropped) atomicExch(sink.dropped, 1);
-  if (atomicCAS(&fault->claimed, 0, 1) != 0) return;
+  if (sink.is_silent || atomicCAS(&fault->claimed, 0, 1) != 0) return;
   fault->table = table;
   fault->position = position;
   fault->value = value;
   fault->limit = limit;
+  *static_cast<volatile int*>(sink.host_flag) = 1;
+}
+
+TBEGEN_INLINE void report_non_finite(const FaultSink& sink, int table, int64_t id) {
+  atomicMax(sink.refused, rank_of(table));
+  atomicMax(sink.refused + 1 + table, rank_of(id));
   *static_cast<volatile int*>(sink.host_flag) = 1;
 }
 

@@ -24,6 +24,38 @@ int bags_for_warp(const Context& context, const Batch& batch) {
   return int(std::max<int64_t>(ceil_div(std::min(most, spread), groups), 1) * groups);
 }
 
+// `own_segments` is on the device, and is used only if the batch has its own layout.
+BatchArgs describe(const Context& context, const Batch& batch, const Segment* own_segments) {
+  const int bags = bags_for_warp(context, batch);
+  const int64_t size = batch.segments[0].bags;
+  const auto differs = [&](const Segment& segment) { return segment.bags != size; };
+  const bool is_uneven =
+      batch.has_own_layout && std::any_of(batch.segments.begin(), batch.segments.end(), differs);
+  return {batch.indices,
+          batch.offsets,
+          batch.sample_weights,
+          batch.values,
+          batch.winners,
+          batch.value_count,
+          int(batch.ids),
+          int(batch.bags),
+          context.descriptors.tables,
+          batch.has_own_layout ? own_segments : context.descriptors.segments,
+          int(batch.segments.size()),
+          is_uneven ? 0 : int(size),
+          bags,
+          ceil_div(int(batch.bags), bags),
+          context.sink,
+          context.library.skip_bad_ids};
+}
+
+const Segment* upload_segments(const Context& context, const std::vector<Segment>& segments) {
+  const size_t bytes = segments.size() * sizeof(Segment);
+  void* const memory = context.allocate(bytes);
+  upload(context.stream, memory, segments.data(), bytes);
+  return static_cast<const Segment*>(memory);
+}
+
 }  // namespace
 
 Descriptors describe_tables(const Context& context, const std::vector<Table>& tables,
@@ -34,7 +66,7 @@ Descriptors describe_tables(const Context& context, const std::vector<Table>& ta
   std::vector<void*> states;
   for (const Table& table : tables) {
     described.push_back({table.weight, table.rows, table.padding, table.width, 0, made.keys,
-                         table.name_hash, table.ids, table.encoding});
+                         table.name_hash, table.ids, table.encoding, table.clock});
     states.insert(states.end(), table.state, table.state + context.library.state_count);
     const WidthInfo& width = context.kernels.widths[table.width];
     made.keys += table.rows;
@@ -66,30 +98,22 @@ Descriptors describe_tables(const Context& context, const std::vector<Table>& ta
 }
 
 BatchArgs describe_batch(const Context& context, const Batch& batch) {
-  const int bags = bags_for_warp(context, batch);
-  BatchArgs args{batch.indices,
-                 batch.offsets,
-                 batch.sample_weights,
-                 batch.values,
-                 batch.value_count,
-                 int(batch.ids),
-                 int(batch.bags),
-                 context.descriptors.tables,
-                 context.descriptors.segments,
-                 int(batch.segments.size()),
-                 int(batch.segments[0].bags),
-                 bags,
-                 ceil_div(int(batch.bags), bags),
-                 context.sink,
-                 context.library.skip_bad_ids};
-  if (batch.has_own_layout) {
-    const size_t bytes = batch.segments.size() * sizeof(Segment);
-    void* const memory = context.allocate(bytes);
-    upload(context.stream, memory, batch.segments.data(), bytes);
-    args.segments = static_cast<const Segment*>(memory);
-    args.batch_size = 0;
+  return describe(context, batch,
+                  batch.has_own_layout ? upload_segments(context, batch.segments) : nullptr);
+}
+
+std::vector<BatchArgs> describe_batches(const Context& context, const std::vector<Batch>& batches) {
+  std::vector<Segment> own;
+  for (const Batch& batch : batches) {
+    if (batch.has_own_layout) own.insert(own.end(), batch.segments.begin(), batch.segments.end());
   }
-  return args;
+  const Segment* next = own.empty() ? nullptr : upload_segments(context, own);
+  std::vector<BatchArgs> described;
+  for (const Batch& batch : batches) {
+    described.push_back(describe(context, batch, next));
+    if (batch.has_own_layout) next += batch.segments.size();
+  }
+  return described;
 }
 
 }  // namespace tbegen::cuda

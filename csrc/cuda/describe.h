@@ -9,7 +9,8 @@ namespace tbegen::cuda {
 Descriptors describe_tables(const Context&, const std::vector<Table>&,
                             const std::vector<int>& feature_tables);
 
-// Uploads nothing, unless the batch size varies by feature or rank.
+// These upload nothing, unless a batch has its own layout.
 BatchArgs describe_batch(const Context&, const Batch&);
+std::vector<BatchArgs> describe_batches(const Context&, const std::vector<Batch>&);
 
 }  // namespace tbegen::cuda

@@ -17,6 +17,11 @@ TBEGEN_INLINE float* staging_row(const UpdateArgs& args) {
   return args.staging + warp_in_grid() * args.row_stride;
 }
 
+template <class Config>
+TBEGEN_INLINE const auto& step_of(const UpdateArgs& args, int table) {
+  return static_cast<const TableStep<typename Config::Optimizer>*>(args.steps)[table];
+}
+
 template <int N, Access How = Access::kPlain>
 TBEGEN_INLINE Floats<N> load_floats(const float* from) {
   return bit_cast<Floats<N>>(Pack<float, N>::template load<How>(from));
@@ -31,11 +36,15 @@ TBEGEN_INLINE void store_floats(float* to, const Floats<N>& values) {
 template <class Config, class W, bool Aligned>
 struct Gradient {
   using Row = Pack<typename Config::Output, W::kVector>;
+  using Winners = Pack<int32_t, W::kVector>;
+  static constexpr bool kIsMax = Config::kPooling == Pooling::kMax;
+  static constexpr int kWords = Row::kWords + (kIsMax ? Winners::kWords : 0);
   // The tuning counts rows of up to 16 bytes a lane.
   static constexpr int kInFlight =
-      greater(Config::CudaTuning::kUpdateRows * (Aligned ? 4 : 2) / greater(Row::kWords, 4), 1);
+      greater(Config::CudaTuning::kUpdateRows * (Aligned ? 4 : 2) / greater(kWords, 4), 1);
 
   const typename Config::Output* columns;
+  const int32_t* winners;  // of those columns
 
   TBEGEN_INLINE Row load(uint32_t source) const {
     constexpr bool kIsShared = Config::kPooling != Pooling::kNone;  // by a bag's ids
@@ -53,15 +62,27 @@ struct Gradient {
     for (int i = begin; i < end; i += InFlight * Step) {
       uint32_t from[InFlight] = {first_source};
       Row rows[InFlight] = {};
+      [[maybe_unused]] Winners won[InFlight] = {};
       unrolled<InFlight>([&](auto u) {
         if (u ? i + u * Step < end : i > begin) from[u] = sources[i + u * Step];
       });
       unrolled<InFlight>([&](auto u) {
-        if (i + u * Step < end) rows[u] = load(from[u]);
+        if (i + u * Step >= end) return;
+        rows[u] = load(from[u]);
+        if constexpr (kIsMax) {
+          won[u] = Winners::template load<Access::kReadOnly, Aligned>(winners + from[u]);
+        }
       });
       unrolled<InFlight>([&](auto u) {
         const float scale = scales && i + u * Step < end ? scales[i + u * Step] : 1.f;
-        unrolled<W::kVector>([&](auto k) { total.at[k] += scale * rows[u][k]; });
+        unrolled<W::kVector>([&](auto k) {
+          if constexpr (kIsMax) {
+            // Not a product with 0, which would pass a loser an infinite gradient as NaN.
+            total.at[k] += won[u].words[k] == bit_cast<uint32_t>(scale) ? rows[u][k] : 0.f;
+          } else {
+            total.at[k] += scale * rows[u][k];
+          }
+        });
       });
     }
     return total;
@@ -73,9 +94,13 @@ template <class Config, class W, class F>
 TBEGEN_INLINE Floats<W::kVector> with_gradient(const UpdateArgs& args, int table, int column, F f) {
   using Output = typename Config::Output;
   const Output* const columns = static_cast<const Output*>(args.grad) + column;
-  const uint32_t bits = args.grad_address_bits | args.tables[table].value_bits * sizeof(Output);
-  if (Pack<Output, W::kVector>::is_aligned(bits)) return f(Gradient<Config, W, true>{columns});
-  return f(Gradient<Config, W, false>{columns});
+  const int32_t* const winners =
+      Config::kPooling == Pooling::kMax ? args.winners + column : nullptr;
+  const uint32_t bits = args.grad_bits | (args.tables[table].value_bits & args.value_mask);
+  if (Pack<Output, W::kVector>::is_aligned(bits * sizeof(Output))) {
+    return f(Gradient<Config, W, true>{columns, winners});
+  }
+  return f(Gradient<Config, W, false>{columns, winners});
 }
 
 template <class Config, class W>
@@ -84,6 +109,13 @@ TBEGEN_INLINE Floats<W::kVector> sum_run(const UpdateArgs& args, const Run& run,
     return gradient.template sum<1, decltype(gradient)::kInFlight>(
         run.source, args.work.sources, args.work.scales, run.first, run.first + run.length);
   });
+}
+
+// These columns of a short run's sum, or of a long one's that `sum_slice` has completed.
+template <class Config, class W>
+TBEGEN_INLINE Floats<W::kVector> total_of(const UpdateArgs& args, const Run& run, int column) {
+  return run.length ? sum_run<Config, W>(args, run, column)
+                    : load_floats<W::kVector>(staging_row(args) + column);
 }
 
 // For each tile, adds up what `share(column)` gives in each lane group, and stores it in `row`.

@@ -28,10 +28,18 @@ struct Faults {
   Fault id;
 };
 
+// Refused rows are logged by atomicMax of their rank, so that the same one is named in every run.
+// The lower a table or an id, the higher its rank. No table has the rank 0.
+using Rank = unsigned long long;
+constexpr Rank rank_of(int64_t number) { return Rank(INT64_MAX) - Rank(number); }
+constexpr int64_t with_rank(Rank rank) { return int64_t(Rank(INT64_MAX) - rank); }
+
 struct FaultSink {
   Faults* faults;  // in device memory
+  Rank* refused;   // there too: the first table with a refused row, then each table's first id
   int* host_flag;  // in mapped host memory, where the host sees it without synchronising
   int* dropped;    // set to cancel the update that is being planned; otherwise null
+  bool is_silent;  // whether that is all that a bad batch does
 };
 
 struct DeviceTable {
@@ -39,11 +47,12 @@ struct DeviceTable {
   uint32_t rows;
   uint32_t padding;
   int width;
-  uint32_t value_bits;  // its features' columns and strides, or-ed: gives their alignment
+  uint32_t value_bits;  // its own features' columns and strides, or-ed: gives their alignment
   uint64_t first_key;   // a row's sort key is this plus its number
   uint64_t name_hash;
   RowIds ids;
   Encoding encoding;
+  TableClock clock;
 };
 
 struct BatchArgs {
@@ -51,13 +60,14 @@ struct BatchArgs {
   IdArray offsets;
   const float* sample_weights;
   void* values;
+  int32_t* winners;
   int64_t value_count;
   int ids;
   int bags;
   const DeviceTable* tables;
   const Segment* segments;
   int segment_count;
-  // Unless 0, every segment has this many bags, and `segments` describes a batch of one.
+  // Unless 0, every segment has this many bags, whatever `segments` says.
   int batch_size;
   int bags_for_warp;  // on average: a warp's share is measured in ids and bags together
   int shares;
@@ -94,21 +104,38 @@ struct StepState {
   int dropped;
   int runs, slices;  // the lengths of the lists
   int taken;         // the pieces of work handed out, after each warp's first
-  uint64_t key;      // for rounding noise
+  int skipped;       // apart from `dropped`, which the plan may still be reading when this is set
 };
 
 struct BeginStepArgs {
   Hyperparameter hyperparameters[kMaxHyperparameters];
   Clock clock;
   StepState* state;
-  void* scalars;
+  const DeviceTable* tables;
+  int table_count;
+  int scale_stride;
+  const float* scales;
+  const float* skip;
+  const uint8_t* frozen;  // by table, or null
+  void* steps;            // a TableStep for each table
+};
+
+// What `begin_step` works out for one table, so that the update reads none of the caller's numbers.
+template <class Optimizer>
+struct TableStep {
+  uint64_t key;  // for rounding noise
+  float scale;
+  int width;  // -1 if the table is frozen
+  typename Optimizer::Scalars scalars;
 };
 
 // What planning leaves for the update. The order of the lists affects no result.
 struct Work {
   StepState* state;
   uint32_t* sources;  // where each sorted occurrence's gradient starts
-  float* scales;      // its per-sample weight, over the bag's size in a mean; null if all are 1
+  // Its per-sample weight, over the bag's size in a mean; null if all are 1. In max pooling, the
+  // bits of its position in its batch.
+  float* scales;
   Run* runs;
   Slice* slices;
   int* arrivals;  // the finished slices of the run that starts at p, at p / kSlice
@@ -117,21 +144,28 @@ struct Work {
 struct UpdateArgs {
   Work work;
   const DeviceTable* tables;
-  void* const* states;    // table by table
-  const uint8_t* frozen;  // by table, or null
+  void* const* states;  // table by table
+  const void* steps;
   const void* grad;
-  uint32_t grad_address_bits;  // with a table's `value_bits`, gives the alignment of its rows
-  const void* scalars;
+  const int32_t* winners;  // laid out as `grad`
+  // A table's gradient rows start at multiples of the lowest bit of this, counted in numbers:
+  // grad_bits | (value_bits & value_mask).
+  uint32_t grad_bits, value_mask;
   float* partials;  // two rows for every kSlice occurrences
   float* staging;   // a row for each warp
   int row_stride;   // of both
   int groups;       // the lane groups in a warp, for the widest table
+  int rules;
+  FaultSink sink;
 };
 
 struct WidthInfo {
+  int vector;
   int lanes;
   int tiles;  // how many accesses by all its lanes cover a row
 };
+
+constexpr int kMostBeginThreads = 256;
 
 struct Kernels {
   const WidthInfo* widths;
@@ -140,7 +174,9 @@ struct Kernels {
   void (*sample_weight_gradient)(BatchArgs, float* result);
   void (*begin_step)(BeginStepArgs);
   void (*update_rows)(UpdateArgs);
-  int scalar_bytes;
+  // Writes each run's term of its table's norm, at the run's first place among the sorted ids.
+  void (*measure_rows)(UpdateArgs, double order, double* terms);
+  int table_step_bytes;
   int ids_for_warp;
 };
 

@@ -17,7 +17,8 @@ constexpr int kLookupRows = Config::CudaTuning::kLookupRows;
 template <class Config, class W>
 constexpr int registers_to_look_up() {
   constexpr int kRowWords = ceil_div(int(sizeof(typename Rows<Config, W>::Row)), 4);
-  if ((kRowWords + 2) * kLookupRows<Config> + W::kVector > 32) return 128;
+  constexpr int kTotalWords = (Config::kPooling == Pooling::kMax ? 2 : 1) * W::kVector;
+  if ((kRowWords + 2) * kLookupRows<Config> + kTotalWords > 32) return 128;
   return std::is_void_v<typename W::Format> ? 0 : 80;
 }
 
@@ -41,7 +42,7 @@ struct Stage {
 };
 
 // Pools one tile of columns. Each lane group streams through the ids of its bags, so that rows stay
-// in flight across their boundaries. A bag is summed in the order of its ids.
+// in flight across their boundaries. A bag is pooled in the order of its ids.
 template <class Config, class W>
 class Pooler {
  public:
@@ -75,6 +76,15 @@ class Pooler {
  private:
   using Reader = Rows<Config, W>;
   static constexpr int kRows = kLookupRows<Config>;
+  static constexpr bool kIsMax = Config::kPooling == Pooling::kMax;
+  using Winners = Pack<int32_t, W::kVector>;
+
+  static TBEGEN_INLINE Winners no_winners() {
+    Winners none;
+#pragma unroll
+    for (uint32_t& word : none.words) word = uint32_t(kNoWinner);
+    return none;
+  }
 
   TBEGEN_INLINE int slot(int entry) const { return entry * W::kGroupsPerWarp + group_; }
 
@@ -97,7 +107,7 @@ class Pooler {
       uintptr_t row = Stage<Config>::kLeftOut;
       if (counts) row = uintptr_t(Reader::address_of(table, ids[u]));
       staged_.rows[slot(u * W::kLanes + lane)] = counts && !row ? Stage<Config>::kPruned : row;
-      staged_.scales[slot(u * W::kLanes + lane)] = counts ? scales[u] : 0.f;
+      if (!kIsMax) staged_.scales[slot(u * W::kLanes + lane)] = counts ? scales[u] : 0.f;
       suspect |= !counts && first + u * W::kLanes < end;
     }
     if (suspect && column_ < W::kLanes * W::kVector) {
@@ -120,10 +130,24 @@ class Pooler {
 #pragma unroll
     for (int u = 0; u < kRows; ++u) {
       close_bags(at + entry + u);
-      add_scaled(total_, staged_.scales[slot(entry + u)], rows[u]);
+      if constexpr (kIsMax) {
+        if (staged_.rows[slot(entry + u)] != Stage<Config>::kLeftOut)
+          compete(rows[u], at + entry + u);
+      } else {
+        add_scaled(total_, staged_.scales[slot(entry + u)], rows[u]);
+      }
       if constexpr (Config::kPooling == Pooling::kMean) {
         counted_ += staged_.rows[slot(entry + u)] != Stage<Config>::kLeftOut;
       }
+    }
+  }
+
+  // As in torch, a later id wins only if it is greater, so a NaN wins only by coming first.
+  TBEGEN_INLINE void compete(const typename Reader::Row& row, int position) {
+    const bool is_first = winners_.words[0] == uint32_t(kNoWinner);
+#pragma unroll
+    for (int i = 0; i < W::kVector; ++i) {
+      if (is_first || row[i] > total_.at[i]) total_.at[i] = row[i], winners_.words[i] = position;
     }
   }
 
@@ -138,9 +162,11 @@ class Pooler {
       }
       if (W::holds(column_)) {
         store_output(static_cast<typename Config::Output*>(args_.values) + out_, total_);
+        if (kIsMax && args_.winners) store_output(args_.winners + out_, winners_);
       }
       out_ += out_stride_;
       total_ = {};
+      winners_ = no_winners();
       counted_ = 0;
     }
   }
@@ -151,6 +177,7 @@ class Pooler {
   int bag_, last_bag_, bag_end_, counted_ = 0;
   int64_t out_, out_stride_;
   Floats<W::kVector> total_{};
+  Winners winners_ = no_winners();
 };
 
 template <class Config, class Widths>

@@ -133,10 +133,14 @@ TBEGEN_INLINE Pack<T, N> pack_of(const Floats<N>& values) {
 
 // An output's columns start wherever the features before them end, so they may be unaligned.
 template <class T, int N>
-TBEGEN_INLINE void store_output(T* to, const Floats<N>& values) {
-  const auto pack = pack_of<T>(values);
+TBEGEN_INLINE void store_output(T* to, const Pack<T, N>& pack) {
   pack.is_aligned(uintptr_t(to)) ? pack.template store<Access::kOnce>(to)
                                  : pack.template store<Access::kPlain, false>(to);
+}
+
+template <class T, int N>
+TBEGEN_INLINE void store_output(T* to, const Floats<N>& values) {
+  store_output(to, pack_of<T>(values));
 }
 
 TBEGEN_INLINE void prefetch_to_l2([[maybe_unused]] const void* address) {

@@ -5,7 +5,9 @@
 namespace tbegen::cuda {
 
 Plan::Plan(const Context& context, const std::vector<BatchArgs>& batches)
-    : descriptors_(context.descriptors), is_scaled_(context.library.pooling == Pooling::kMean) {
+    : descriptors_(context.descriptors),
+      is_scaled_(context.library.pooling == Pooling::kMean ||
+                 context.library.pooling == Pooling::kMax) {
   for (const BatchArgs& batch : batches) {
     entries_.count += batch.ids;
     is_scaled_ |= batch.sample_weights != nullptr;

@@ -73,6 +73,7 @@ class Plan {
 
   int count() const { return entries_.count; }
   const Work& work() const { return work_; }
+  Keys sorted_keys() const { return sorted_keys_; }
 
  private:
   cudaError_t sort_entries(void* scratch, size_t& scratch_bytes, cudaStream_t) const;

@@ -16,8 +16,8 @@ TBEGEN_INLINE void record(const BatchArgs& args, const Target& target, int table
   const Entries& entries = target.entries;
   const int entry = target.first_entry + position;
   const uint32_t source = target.first_source + uint32_t(value_offset);
-  const bool counts = has_row(args.tables[table], id);
-  if (!counts) judge_id(args, table, position, id, nullptr);
+  const bool counts = table != kNoTable && has_row(args.tables[table], id);
+  if (!counts && table != kNoTable) judge_id(args, table, position, id, nullptr);
   entries.keys.set(entry, counts ? args.tables[table].first_key + id : entries.no_key);
   entries.payloads[entry] = entries.scaled ? entry : source;
   if (!entries.scaled) return;
@@ -27,13 +27,14 @@ TBEGEN_INLINE void record(const BatchArgs& args, const Target& target, int table
 
 // Each lane takes one id at a time, and finds its bag among the offsets that the lanes hold.
 __global__ void __launch_bounds__(kBlock, 1)
-    collect_bags(const __grid_constant__ BatchArgs args, Target target, bool mean) {
+    collect_bags(const __grid_constant__ BatchArgs args, Target target, Pooling pooling) {
   each_bags(args, warp_in_grid(), [&](const Bags& bags) {
     const int begin = __shfl_sync(kWholeWarp, bags.ids.begin, 0);
     const int end = __shfl_sync(kWholeWarp, bags.ids.end, kWarp - 1);
     const auto id_at = [&](int position) {
-      return position < end ? args.indices[position] : kNoId;
+      return position < end && bags.table != kNoTable ? args.indices[position] : kNoId;
     };
+    const bool mean = pooling == Pooling::kMean && bags.table != kNoTable;
     int count = 0;
     for (int first = begin; mean && first < end; first += kWarp) {
       const bool counts = has_row(args.tables[bags.table], id_at(first + lane_in_warp()));
@@ -54,14 +55,14 @@ __global__ void __launch_bounds__(kBlock, 1)
       const float share = __shfl_sync(kWholeWarp, my_share, bag);
       if (position >= end) continue;
       record(args, target, bags.table, position, id, bags.value_offset + bag * bags.value_stride,
-             share);
+             pooling == Pooling::kMax ? bit_cast<float>(position) : share);
     }
   });
   check_offsets(args);
 }
 
 __global__ void __launch_bounds__(kBlock, 1)
-    collect_ids(const __grid_constant__ BatchArgs args, Target target, int dim) {
+    collect_ids(const __grid_constant__ BatchArgs args, Target target, int64_t dim) {
   if (const int64_t position = thread_in_grid(); position < args.ids) {
     const int64_t id = args.indices[position];
     record(args, target, table_at(args, int(position)), int(position), id, position * dim, 1.f);
@@ -150,10 +151,10 @@ void launch_collect(const Context& context, const BatchArgs& batch, const Entrie
   const Pooling pooling = context.library.pooling;
   if (pooling == Pooling::kNone) {
     launch("list ids", collect_ids, grid_of_threads(batch.ids), context.stream, batch, target,
-           context.descriptors.widest);
+           batch.ids ? batch.value_count / batch.ids : 0);
   } else {
     launch("list ids", collect_bags, grid_of_warps(batch.shares), context.stream, batch, target,
-           pooling == Pooling::kMean);
+           pooling);
   }
 }
 

@@ -47,9 +47,10 @@ class Row {
   TBEGEN_INLINE Row(const UpdateArgs& args, const Run& run)
       : states_(args.states + run.table * States::kCount), row_(run.row) {
     const DeviceTable& table = args.tables[run.table];
+    const auto& step = step_of<Config>(args, run.table);
     weight_ = static_cast<Weight*>(table.weight) + row_ * kDim;
     if constexpr (Config::kStochasticRounding && kHasHalves) {
-      noise_key_ = rounding::row_key(args.work.state->key, table.name_hash, table.ids[run.row]);
+      noise_key_ = rounding::row_key(step.key, table.name_hash, table.ids[run.row]);
     }
     // The row's own loads go first, so that they are in flight while the gradient is summed.
     unrolled<States::kCount>([&](auto slot) {
@@ -58,21 +59,30 @@ class Row {
         per_row_[slot] = Value::template load<Access::kPlain>(this->template state<slot>())[0];
       }
     });
+    const auto gradient = [&](int column) {
+      Floats<kVector> total = total_of<Config, W>(args, run, column);
+#pragma unroll
+      for (float& x : total.at) x *= step.scale;
+      return total;
+    };
     if constexpr (W::kInRegisters) {
       each_tile([&](int tile, int column) { load(tiles_[tile], column); });
-      each_tile([&](int tile, int column) {
-        tiles_[tile].grad = run.length ? sum_run<Config, W>(args, run, column)
-                                       : load_floats<kVector>(staging_row(args) + column);
-      });
+      each_tile([&](int tile, int column) { tiles_[tile].grad = gradient(column); });
+      each_tile([&](int tile, int) { note(tiles_[tile].grad); });
     } else {
       staging_ = staging_row(args);
       each_tile([&](int, int column) { prefetch(column); });
-      if (run.length == 0) return;
       each_tile([&](int, int column) {
-        store_floats(staging_ + column, sum_run<Config, W>(args, run, column));
+        const Floats<kVector> total = gradient(column);
+        note(total);
+        store_floats(staging_ + column, total);
       });
     }
   }
+
+  // Of the summed and scaled gradient. The whole lane group calls these.
+  TBEGEN_INLINE bool is_finite() const { return !W::any_in_group(peak_ >= kInfinity); }
+  TBEGEN_INLINE bool is_zero() const { return !W::any_in_group(peak_ != 0); }
 
   template <int Slot>
   TBEGEN_INLINE float get() const {
@@ -115,6 +125,7 @@ class Row {
   static constexpr int kVector = W::kVector;
   static constexpr Access kRead = W::kInRegisters ? Access::kOnce : Access::kPlain;
   static constexpr bool kHasHalves = sizeof(Weight) == 2 || States::kHasHalves;
+  static constexpr uint32_t kInfinity = 0x7F800000u << 1;
 
   // This lane's numbers in one tile.
   struct Tile {
@@ -171,6 +182,14 @@ class Row {
     return static_cast<typename State::Type*>(states_[Slot]) + row_ * (State::kPerRow ? 1 : kDim);
   }
 
+  TBEGEN_INLINE void note(const Floats<kVector>& grad) {
+#pragma unroll
+    for (const float x : grad.at) {
+      const uint32_t size = bit_cast<uint32_t>(x) << 1;
+      peak_ = size > peak_ ? size : peak_;
+    }
+  }
+
   TBEGEN_INLINE void prefetch(int column) const {
     prefetch_to_l2(weight_ + column);
     unrolled<States::kCount>([&](auto slot) {
@@ -218,6 +237,7 @@ class Row {
   Weight* weight_;
   float* staging_ = nullptr;
   uint32_t noise_key_ = 0;
+  uint32_t peak_ = 0;  // the bits, less the sign, of this lane's largest gradient. NaN is largest
   float per_row_[States::kCount + 1] = {};
   Tile tiles_[W::kInRegisters ? W::kTiles : 1] = {};
 };

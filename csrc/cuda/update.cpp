@@ -1,14 +1,34 @@
 #include "cuda/update.h"
 
+#include "cuda/norms.h"
+
 namespace tbegen::cuda {
 namespace {
 
 constexpr int64_t kMostStagingFloats = 16 << 20;
 
+// Copies one array of each batch to where the plan's sources expect it.
+template <class T>
+const T* side_by_side(const Context& context, const Step& step, T* Batch::* array, size_t item,
+                      int64_t total) {
+  void* const memory = context.allocate(total * item);
+  char* to = static_cast<char*>(memory);
+  for (const Batch& batch : step.batches) {
+    if (batch.value_count == 0) continue;
+    check(cudaMemcpyAsync(to, batch.*array, batch.value_count * item, cudaMemcpyDeviceToDevice,
+                          context.stream),
+          "copy a gradient");
+    to += gradient_room(batch.value_count) * item;
+  }
+  return static_cast<const T*>(memory);
+}
+
 }  // namespace
 
 UpdateLaunch::UpdateLaunch(const Context& context, const std::vector<BatchArgs>& batches)
-    : kernels_(context.kernels), plan_(context, batches) {
+    : kernels_(context.kernels),
+      plan_(context, batches),
+      table_count_(context.descriptors.table_count) {
   const Descriptors& descriptors = context.descriptors;
   args_.tables = descriptors.tables;
   args_.states = descriptors.states;
@@ -23,27 +43,28 @@ UpdateLaunch::UpdateLaunch(const Context& context, const std::vector<BatchArgs>&
 void UpdateLaunch::place(Carver& carver) {
   plan_.place(carver);
   args_.work = plan_.work();
-  args_.scalars = scalars_ = carver.take<char>(kernels_.scalar_bytes);
+  args_.steps = steps_ = carver.take<char>(size_t(table_count_) * kernels_.table_step_bytes);
   const size_t partials = plan_.count() > kSlice ? 2 * ceil_div(plan_.count(), kSlice) : 0;
   args_.partials = carver.take<float>(partials * args_.row_stride);
   args_.staging = carver.take<float>(blocks_ * kWarpsPerBlock * args_.row_stride);
 }
 
-void UpdateLaunch::begin(const Context& context, const Step& step, const uint8_t* frozen,
-                         bool copy_gradient) {
-  gather_gradients(context, step, copy_gradient);
-  args_.frozen = frozen;
-  int64_t offset_bits = 0;
-  for (const Batch& batch : step.batches) {
-    if (!batch.has_own_layout) continue;
-    for (const Segment& segment : batch.segments) offset_bits |= segment.value_offset;
+void UpdateLaunch::begin(const Context& context, const std::vector<Table>& tables, const Step& step,
+                         const uint8_t* frozen, bool copy_gradient) {
+  if (step.rules & kRefuseNonFinite && !context.sink.refused) {
+    refuse("on CUDA, only bound tables can refuse a gradient that is not finite");
   }
-  args_.grad_address_bits =
-      uint32_t(uintptr_t(args_.grad) | offset_bits * size_of(context.library.output_dtype));
+  gather_gradients(context, step, copy_gradient);
+  find_alignment(context, tables, step);
+  args_.rules = step.rules;
+  args_.sink = context.sink;
 
-  BeginStepArgs begin{{}, step.clock, args_.work.state, scalars_};
+  BeginStepArgs begin{
+      {},          step.clock, args_.work.state, args_.tables, table_count_, step.scale_stride,
+      step.scales, step.skip,  frozen,           steps_};
   std::copy(step.hyperparameters.begin(), step.hyperparameters.end(), begin.hyperparameters);
-  launch("begin a step", kernels_.begin_step, {1, 1}, context.stream, begin);
+  const int threads = std::min(table_count_, kMostBeginThreads);
+  launch("begin a step", kernels_.begin_step, {1, threads}, context.stream, begin);
 }
 
 void UpdateLaunch::gather_gradients(const Context& context, const Step& step, bool copy_gradient) {
@@ -55,22 +76,49 @@ void UpdateLaunch::gather_gradients(const Context& context, const Step& step, bo
   }
   if (step.batches.size() == 1 && !copy_gradient) {
     args_.grad = step.batches[0].values;
+    args_.winners = step.batches[0].winners;
     return;
   }
   const size_t item = size_of(context.library.output_dtype);
-  char* to = static_cast<char*>(context.allocate(total * item));
-  args_.grad = to;
-  for (const Batch& batch : step.batches) {
-    if (batch.value_count == 0) continue;
-    check(cudaMemcpyAsync(to, batch.values, batch.value_count * item, cudaMemcpyDeviceToDevice,
-                          context.stream),
-          "copy a gradient");
-    to += gradient_room(batch.value_count) * item;
+  args_.grad = side_by_side(context, step, &Batch::values, item, total);
+  if (context.library.pooling == Pooling::kMax) {
+    args_.winners = side_by_side(context, step, &Batch::winners, sizeof(int32_t), total);
   }
+}
+
+// A segment that suits its own table's accesses says nothing, so that a lookup of an odd width does
+// not slow the others.
+void UpdateLaunch::find_alignment(const Context& context, const std::vector<Table>& tables,
+                                  const Step& step) {
+  uint64_t bits = uintptr_t(args_.grad) / size_of(context.library.output_dtype) |
+                  uintptr_t(args_.winners) / sizeof(int32_t);
+  args_.value_mask = 0;
+  for (const Batch& batch : step.batches) {
+    if (!batch.has_own_layout) {
+      args_.value_mask = UINT32_MAX;
+      continue;
+    }
+    for (const Segment& segment : batch.segments) {
+      if (segment.table == kNoTable) continue;
+      const int vector = kernels_.widths[tables[segment.table].width].vector;
+      bits |= (segment.value_offset | segment.value_stride) % vector;
+    }
+  }
+  args_.grad_bits = uint32_t(bits);
 }
 
 void UpdateLaunch::finish(cudaStream_t stream) const {
   if (blocks_) launch("update rows", kernels_.update_rows, {blocks_}, stream, args_);
+}
+
+void UpdateLaunch::measure(const Context& context, double order, float* result) const {
+  const size_t bytes = plan_.count() * sizeof(double);
+  double* const terms = static_cast<double*>(context.allocate(bytes));
+  if (blocks_) {
+    check(cudaMemsetAsync(terms, 0, bytes, context.stream), "begin a norm");
+    launch("measure rows", kernels_.measure_rows, {blocks_}, context.stream, args_, order, terms);
+  }
+  launch_join_terms(context, plan_, terms, order, result);
 }
 
 }  // namespace tbegen::cuda

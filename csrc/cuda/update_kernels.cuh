@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "cuda/batch.cuh"
 #include "cuda/row.cuh"
+#include "cuda/runs.cuh"
 
 namespace tbegen::cuda {
 
@@ -22,19 +24,34 @@ TBEGEN_INLINE double value_of(const Hyperparameter& given) {
   }
 }
 
-// One thread. It reads the step and hyperparameters on the device, so a replayed graph sees new
-// ones.
+// One block, whose threads take the tables in turn. It reads the steps, hyperparameters and scales
+// on the device, so a replayed graph sees new ones.
 template <class Optimizer>
-__global__ void begin_step(const __grid_constant__ BeginStepArgs args) {
+__global__ void __launch_bounds__(kMostBeginThreads, 1)
+    begin_step(const __grid_constant__ BeginStepArgs args) {
+  __shared__ Clock clock;
   if (args.state->dropped) return;
-  Clock clock = args.clock;
-  clock.advance();
-  args.state->key = rounding::step_key(clock.seed, clock.step);
+  if (args.skip && *args.skip != 0) {
+    if (threadIdx.x == 0) args.state->skipped = 1;
+    return;
+  }
+  if (threadIdx.x == 0) {
+    clock = args.clock;
+    clock.advance();
+  }
   double values[Optimizer::kHyperparameters + 1] = {};
   unrolled<Optimizer::kHyperparameters>(
       [&](auto i) { values[i] = value_of(args.hyperparameters[i]); });
-  *static_cast<typename Optimizer::Scalars*>(args.scalars) =
-      Optimizer::hoist(values, double(clock.step));
+  __syncthreads();
+#pragma unroll 1
+  for (int t = threadIdx.x; t < args.table_count; t += blockDim.x) {
+    const bool is_frozen = args.frozen && args.frozen[t];
+    const int64_t step = args.tables[t].clock.advance(clock.step, is_frozen);
+    static_cast<TableStep<Optimizer>*>(args.steps)[t] = {
+        rounding::step_key(clock.seed, step),
+        args.scales ? args.scales[t * args.scale_stride] : 1.f,
+        is_frozen ? -1 : args.tables[t].width, Optimizer::hoist(values, double(step))};
+  }
 }
 
 // How many registers a lane's share of a row may take, if the kernel is to fit in 64.
@@ -66,81 +83,20 @@ constexpr int update_registers(WidthList<W...>) {
 template <class Config, class Widths>
 constexpr int kUpdateBlocks = blocks_with_registers(update_registers<Config>(Widths{}));
 
-// Deals runs to lane groups. `width` is that of the run with this lane's number, or -1 for none.
-template <class Config, class Widths>
-TBEGEN_INLINE void update_runs(const UpdateArgs& args, const Run* runs, int width,
-                               const typename Config::Optimizer::Scalars& scalars) {
-  // They nearly always have one width. Where tables meet, they are taken a width at a time.
-  for (unsigned left = __ballot_sync(kWholeWarp, width >= 0); left;) {
-    const int begin = __ffs(left) - 1;
-    const int chosen = __shfl_sync(kWholeWarp, width, begin);
-    const unsigned others = __ballot_sync(kWholeWarp, width != chosen) & ~first_lanes(begin);
-    const int end = others ? __ffs(others) - 1 : kWarp;
-    left &= ~first_lanes(end);
-    Widths::choose(chosen, [&](auto width_type) {
-      using W = decltype(width_type);
-#pragma unroll 1
-      for (int r = begin + W::group_in_warp(); r < end; r += W::kGroupsPerWarp) {
-        const Run run = runs[r];
-        Row<Config, W> row(args, run);
-        Config::Optimizer::update(row, scalars);
-      }
-    });
-    __syncwarp();  // before `runs` or the staging row is used again
-  }
-}
-
-// How many short runs a lane group gets in one piece. More would leave warps idle at the end.
-constexpr int kMostRounds = 8;
-
-// As many blocks as fit on the device. Each warp takes piece after piece of work: a slice, or a few
-// short runs for each of its lane groups. Slices come first, since the longest chains start there.
+// As many blocks as fit on the device.
 template <class Config, class Widths>
 __global__ void __launch_bounds__(kBlock, kUpdateBlocks<Config, Widths>)
     update_rows(const __grid_constant__ UpdateArgs args) {
-  using Scalars = typename Config::Optimizer::Scalars;
-  __shared__ Scalars scalars;
-  __shared__ Run block_runs[kWarpsPerBlock][kWarp];
-  __shared__ Occurrences block_occurrences[kWarpsPerBlock];
-  __shared__ int slices, short_runs, runs_in_piece, pieces;  // not to take registers
-  const int warps = gridDim.x * kWarpsPerBlock;
-  if (threadIdx.x == 0) {
-    const StepState state = *args.work.state;
-    scalars = *static_cast<const Scalars*>(args.scalars);
-    slices = state.slices;
-    short_runs = state.runs;
-    const int rounds = lesser(ceil_div(state.runs + 1, warps * args.groups), kMostRounds);
-    runs_in_piece = lesser(rounds * args.groups, kWarp);
-    pieces = state.dropped ? 0 : slices + ceil_div(short_runs, runs_in_piece);
-  }
-  __syncthreads();
-
-  Run* const runs = block_runs[warp_in_block()];
-  const auto width_of = [&](int table) {
-    return args.frozen && args.frozen[table] ? -1 : args.tables[table].width;
-  };
-  for (int piece = int(warp_in_grid()); piece < pieces;) {
-    int next = 0;  // asked for now, so that it has come when it is needed
-    if (lane_in_warp() == 0 && pieces > warps) next = atomicAdd(&args.work.state->taken, 1);
-    int width = -1;
-    if (piece < slices) {
-      const Slice& slice = args.work.slices[piece];
-      const int chosen = width_of(slice.table);
-      if (chosen >= 0 &&
-          sum_slice<Config, Widths>(args, slice, chosen, block_occurrences[warp_in_block()]) &&
-          lane_in_warp() == 0) {
-        runs[0] = {slice.row, uint32_t(slice.table), 0, 0, 0};
-        width = chosen;
-      }
-    } else if (const int r = (piece - slices) * runs_in_piece + lane_in_warp();
-               lane_in_warp() < runs_in_piece && r < short_runs) {
-      const Run run = runs[lane_in_warp()] = args.work.runs[r];
-      width = width_of(run.table);
+  each_run<Config, Widths>(args, [&](auto width, const Run run) {
+    using W = decltype(width);
+    Row<Config, W> row(args, run);
+    if (args.rules & kRefuseNonFinite && !row.is_finite()) {
+      if (W::lane() == 0)
+        report_non_finite(args.sink, run.table, args.tables[run.table].ids[run.row]);
+    } else if (!(args.rules & kSkipZeroRows && row.is_zero())) {
+      Config::Optimizer::update(row, step_of<Config>(args, run.table).scalars);
     }
-    __syncwarp();
-    update_runs<Config, Widths>(args, runs, width, scalars);
-    piece = warps + __shfl_sync(kWholeWarp, next, 0);
-  }
+  });
 }
 
 }  // namespace tbegen::cuda

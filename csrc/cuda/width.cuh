@@ -28,19 +28,23 @@ struct Width {
   }
 
   // Every lane of the group gets the same result.
-  template <class Op>
-  static TBEGEN_INLINE float across_group(Op op, float x) {
+  template <class Op, class T>
+  static TBEGEN_INLINE T across_group(Op op, T x) {
 #pragma unroll
     for (int distance = Lanes / 2; distance > 0; distance /= 2) {
       x = op(x, __shfl_xor_sync(group_mask(), x, distance));
     }
     return x;
   }
+
+  static TBEGEN_INLINE bool any_in_group(bool x) {
+    return Lanes == 1 ? x : __any_sync(group_mask(), x);
+  }
 };
 
 template <class... Widths>
 struct WidthList {
-  static constexpr WidthInfo kInfo[] = {{Widths::kLanes, Widths::kTiles}...};
+  static constexpr WidthInfo kInfo[] = {{Widths::kVector, Widths::kLanes, Widths::kTiles}...};
 
   // Calls f(width, its number) for each.
   template <class F>

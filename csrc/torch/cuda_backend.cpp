@@ -74,6 +74,7 @@ class SyncChannel : public Channel {
       return descriptor_memory_->data_ptr();
     };
     bound_ = describe(context, set);
+    faults_.serve_tables(set.tables.size(), call.stream);
     check(cudaStreamSynchronize(call.stream), "describe the tables");  // for other streams
   }
 
@@ -82,6 +83,9 @@ class SyncChannel : public Channel {
     if (faults_.has_fault() && !call.is_capturing) wait();
     platform::mark_uninitialised(
         batch.values, batch.value_count * size_of(set.library.output_dtype), call.stream);
+    if (batch.winners) {
+      platform::mark_uninitialised(batch.winners, batch.value_count * sizeof(int32_t), call.stream);
+    }
     const std::lock_guard lock(mutex_);
     const Context context = context_for(call, set);
     Workspace* const workspace = batch.ticket && plans_ahead_ ? &workspaces_.take(call) : nullptr;
@@ -91,7 +95,7 @@ class SyncChannel : public Channel {
     launch_forward(context, described, skipped);
     if (workspace) {
       workspace->sort((call.is_capturing ? captured_planner_ : planner_).get());
-      workspace->ticket = batch.ticket;
+      workspace->keep_plan_for(batch);
       // A graph must end with no work left outside it, and may hold no backward.
       if (call.is_capturing) workspace->hold(call.stream);
     }
@@ -117,12 +121,22 @@ class SyncChannel : public Channel {
   // The stream orders the first part of an update before whatever the caller does next.
   Copies update_copies() const override { return {}; }
 
-  void norms(const Update&, double, float*) override { refuse("TODO"); }
+  void norms(const Update& update, double order, float* result) override {
+    if (!kernels_.measure_rows) refuse("norms need a library that has no optimizer");
+    Call call(device_);
+    const std::lock_guard lock(mutex_);
+    const Context context = context_for(call, update);
+    Workspace& workspace = begin(call, context, update, false);
+    workspace.measure(context, order, result);
+    workspaces_.give_back(call, update.step, workspace);
+    call.finish();
+  }
 
   void follow() override {
     Call call(device_);
     const std::lock_guard lock(mutex_);
     follow_updates(call);
+    call.finish();
   }
 
   void wait() override {
@@ -145,19 +159,12 @@ class SyncChannel : public Channel {
   // What reads the caller's tensors goes to the call's stream, and the rest to `stream`.
   void run_update(Call& call, const Update& update, cudaStream_t stream) {
     const Step& step = update.step;
-    const Context context = context_for(call, *update.tables);
+    const Context context = context_for(call, update);
     // The next step is likely to be the same, and these could not use their lookups' plans.
     plans_ahead_ = step.batches.size() == 1 && step.batches[0].ticket;
-    Workspace* workspace = workspaces_.claim(call, step);
-    if (!workspace) {
-      workspace = &workspaces_.take(call);
-      std::vector<BatchArgs> described;
-      for (const Batch& batch : step.batches) described.push_back(describe_batch(context, batch));
-      workspace->list(call, context, described);
-    }
-    workspace->begin(context, step, stream != call.stream);
-    workspace->finish(stream);
-    workspaces_.give_back(call, step, *workspace);
+    Workspace& workspace = begin(call, context, update, stream != call.stream);
+    workspace.finish(stream);
+    workspaces_.give_back(call, step, workspace);
   }
 
   const Device device_;
@@ -179,6 +186,23 @@ class SyncChannel : public Channel {
     Context context = bare_context(call, set);
     context.descriptors = bound_ ? *bound_ : describe(context, set);
     return context;
+  }
+
+  Context context_for(Call& call, const Update& update) const {
+    Context context = context_for(call, *update.tables);
+    context.sink.is_silent = update.step.rules & kWasChecked;
+    return context;
+  }
+
+  // Takes the plan that the step's lookup made, or lists the ids now.
+  Workspace& begin(Call& call, const Context& context, const Update& update, bool copy_gradient) {
+    Workspace* workspace = workspaces_.claim(call, update.step);
+    if (!workspace) {
+      workspace = &workspaces_.take(call);
+      workspace->list(call, context, describe_batches(context, update.step.batches));
+    }
+    workspace->begin(context, update.tables->tables, update.step, copy_gradient);
+    return *workspace;
   }
 
   const Kernels& kernels_;

@@ -1,5 +1,7 @@
-// Carries bad input from the kernels that met it to the caller, with no synchronisation until then.
+// Carries faults from the kernels that met them to the caller, with no synchronisation until then.
 #pragma once
+
+#include <optional>
 
 #include "cuda/launch.h"
 #include "torch/tensor.h"
@@ -12,18 +14,22 @@ class FaultLog {
   FaultLog(const FaultLog&) = delete;
   ~FaultLog();
 
-  FaultSink sink() const { return {static_cast<Faults*>(faults_.data_ptr()), host_flag_, nullptr}; }
+  // Makes room to log these tables' refused rows. Later calls do nothing.
+  void serve_tables(size_t count, cudaStream_t);
+
+  FaultSink sink() const;
 
   bool has_fault() const { return *static_cast<volatile int*>(host_flag_); }
 
-  // Throws the logged fault, if any, and forgets it. The device must be idle.
+  // Throws a logged fault, if any, and forgets those of its kind: a bad batch, or else a refused
+  // row. The device must be idle.
   void raise(cudaStream_t);
 
  private:
-  void clear(cudaStream_t);
-
+  const Device device_;
   const std::vector<std::string> names_;
   const Tensor faults_;
+  std::optional<Tensor> refused_;
   int* const host_flag_;
 };
 

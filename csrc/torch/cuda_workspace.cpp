@@ -5,11 +5,17 @@ namespace {
 
 constexpr int kMostPlans = 4;
 
+std::vector<int> own_tables_of(const Batch& batch) {
+  std::vector<int> tables;
+  if (!batch.has_own_layout) return tables;
+  for (const Segment& segment : batch.segments) tables.push_back(segment.table);
+  return tables;
+}
+
 }  // namespace
 
 void Workspace::list(Call& call, const Context& context, const std::vector<BatchArgs>& batches) {
   launch_.emplace(context, batches);
-  value_count_ = batches.empty() ? 0 : batches[0].value_count;
   is_sorted_ = false;
 
   Carver needed;
@@ -41,9 +47,10 @@ void Workspace::sort(cudaStream_t stream) {
   is_sorted_ = true;
 }
 
-void Workspace::begin(const Context& context, const Step& step, bool copy_gradient) {
+void Workspace::begin(const Context& context, const std::vector<Table>& tables, const Step& step,
+                      bool copy_gradient) {
   read_.hold(context.stream);
-  launch_->begin(context, step, frozen_flags(step.frozen, context.stream), copy_gradient);
+  launch_->begin(context, tables, step, frozen_flags(step.frozen, context.stream), copy_gradient);
   read_.set(context.stream);
 }
 
@@ -52,6 +59,12 @@ void Workspace::finish(cudaStream_t stream) {
   hold(stream);
   launch_->finish(stream);
   used_.set(stream);
+}
+
+void Workspace::measure(const Context& context, double order, float* result) {
+  sort(context.stream);
+  launch_->measure(context, order, result);
+  used_.set(context.stream);
 }
 
 void Workspace::hold(cudaStream_t stream) const {
@@ -67,9 +80,15 @@ void Workspace::give_up_memory(Call& call) {
   flagged_.clear();
 }
 
+void Workspace::keep_plan_for(const Batch& batch) {
+  ticket = batch.ticket;
+  value_count_ = batch.value_count;
+  own_tables_ = own_tables_of(batch);
+}
+
 bool Workspace::has_plan_for(const Batch& batch) const {
   return ticket && ticket == batch.ticket && launch_->plan().count() == batch.ids &&
-         value_count_ == batch.value_count;
+         value_count_ == batch.value_count && own_tables_ == own_tables_of(batch);
 }
 
 // A plan lists every table's rows, so that a table may be frozen after it was made.

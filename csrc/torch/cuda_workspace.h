@@ -16,15 +16,19 @@ class Workspace {
   void list(Call&, const Context&, const std::vector<BatchArgs>&);
   void sort(cudaStream_t);
   // As `UpdateLaunch::begin`.
-  void begin(const Context&, const Step&, bool copy_gradient);
+  void begin(const Context&, const std::vector<Table>&, const Step&, bool copy_gradient);
   // Sorts first, if that has not been done.
   void finish(cudaStream_t);
+  // In place of `sort` and `finish`, as `UpdateLaunch::measure`.
+  void measure(const Context&, double order, float* result);
 
   // The stream's later work waits for all that uses this memory.
   void hold(cudaStream_t) const;
   // Hands the memory to the call, which frees it.
   void give_up_memory(Call&);
 
+  // The plan waits here for the update of this batch.
+  void keep_plan_for(const Batch&);
   bool has_plan_for(const Batch&) const;
 
   unsigned long long capture = 0;
@@ -41,6 +45,7 @@ class Workspace {
 
   std::optional<UpdateLaunch> launch_;
   int64_t value_count_ = 0;
+  std::vector<int> own_tables_;  // of the planned batch's segments, if it has its own layout
   bool is_sorted_ = false;
   Mark read_;  // after the last launch that reads the caller's tensors
   Mark used_;  // after the sort, or the update

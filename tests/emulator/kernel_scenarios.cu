@@ -79,6 +79,7 @@ __global__ void use_atomics(int* out) {
   atomicAdd(reinterpret_cast<unsigned long long*>(out), 1ull << 30);
   atomicOr(reinterpret_cast<unsigned*>(out + 2), 1u << id % 20);
   atomicMin(out + 3, 7 - id);
+  atomicMax(reinterpret_cast<unsigned long long*>(out + 8), 1ull << id % 64);
   if (atomicCAS(out + 4, 0, 9) == 0) atomicAdd(out + 5, 1);
   __threadfence();
   atomicAdd(out + 7, atomicExch(out + 6, 2));

@@ -147,7 +147,8 @@ def test_lanes_do_not_run_in_lockstep(plain, seed):
 
 
 def test_atomics(library):
-    assert library.run("atomics", [0] * 8).tolist() == [0, 25, 2**20 - 1, -92, 9, 1, 2, 198]
+    expected = [0, 25, 2**20 - 1, -92, 9, 1, 2, 198, 0, -(2**31)]
+    assert library.run("atomics", [0] * 10).tolist() == expected
 
 
 def test_bit_intrinsics(library):

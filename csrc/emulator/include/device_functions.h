@@ -167,6 +167,10 @@ T atomicMin(T* address, tbegen::emulator::Same<T> value, TBEGEN_SITE) {
   return atomic(address, site, [=](T old) { return value < old ? value : old; });
 }
 template <class T>
+T atomicMax(T* address, tbegen::emulator::Same<T> value, TBEGEN_SITE) {
+  return atomic(address, site, [=](T old) { return value > old ? value : old; });
+}
+template <class T>
 T atomicCAS(T* address, tbegen::emulator::Same<T> expected, tbegen::emulator::Same<T> value,
             TBEGEN_SITE) {
   return atomic(address, site, [=](T old) { return old == expected ? value : old; });
