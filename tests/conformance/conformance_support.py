@@ -173,12 +173,13 @@ class Oracle:
     def step(self, frozen=()):
         """torch's dense step, undone in the rows that no lookup touched."""
         before = [{k: v.clone() for k, v in self._tensors(w).items()} for w in self.weights]
-        for weight in self.weights:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for index, weight in enumerate(self.weights):
+            grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad = None if index in frozen else grad
         self.optimizer.step()
         self.optimizer.zero_grad()
         for index, (weight, touched) in enumerate(zip(self.weights, self.touched, strict=True)):
-            kept = ~touched | (index in frozen)
+            kept = ~touched
             for name, tensor in self._tensors(weight).items():
                 tensor[kept] = before[index].get(name, torch.zeros_like(tensor))[kept]
             touched.zero_()
@@ -202,7 +203,7 @@ class _RowwiseAdagrad(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         (group,) = self.param_groups
-        for weight in group["params"]:
+        for weight in (each for each in group["params"] if each.grad is not None):
             total = self.state[weight].setdefault("sum", weight.new_zeros(len(weight)))
             total += weight.grad.square().sum(dim=1) / weight.shape[1]
             weight -= group["lr"] * weight.grad / (total.sqrt() + group["eps"])[:, None]

@@ -74,7 +74,7 @@ def test_the_layout_of_a_state_dict(backend):
         "seed": (),
         "version": (),
     }
-    assert not [*module.parameters(), *module.buffers()]
+    assert "tables.user.frozen_steps" in ADAM.module(backend).state_dict()
     assert SGD.module(backend).optimizer_states() == [{}, {}]
     signature = tbegen.Signature(MEAN.optimizer, "mean", dims=[7, 16], targets=[backend.name])
     assert module.signature == signature
@@ -125,7 +125,8 @@ def test_any_string_names_a_table(backend, mode):
     module, other = (ADAM.module(backend, tables, **mode) for _ in range(2))
     run_steps(module, backend, tables, [0])
     module.weights()[1].add_(1)
-    assert {f"tables.{name}.weight" for name in names} <= module.state_dict().keys()
+    paths = ["%", "a%2Eb", "a", "a%2Estate", "weight", "training%", *names[6:]]
+    assert {f"tables.{path}.weight" for path in paths} <= module.state_dict().keys()
     other.load_state_dict(through_safetensors(module.state_dict()))
     assert_same(snapshot(other), snapshot(module))
 
@@ -143,7 +144,7 @@ MISFITS = {
     "rows": ("tables.item.weight", torch.zeros(24, 7), r"item.*\[24, 7\].*\[23, 7\]"),
     "dtype": ("tables.item.weight", torch.zeros(23, 7).bfloat16(), "item.*bfloat16"),
     "not a tensor": ("step", 3, "step.*int"),
-    "version": ("version", torch.tensor(2), "version is 2"),
+    "version": ("version", torch.tensor(3), "version is 3"),
     "missing": ("tables.item.weight", None, "Missing.*item"),
     "another table": ("tables.shop.weight", torch.zeros(1, 7), "Unexpected.*shop"),
     "another state": ("tables.item.state.sum", torch.zeros(23), "Unexpected.*item"),
@@ -166,7 +167,7 @@ def test_without_strict_the_weights_pass_between_optimizers(backend):
     source, module = trained(ADAM, backend), MEAN.module(backend)
     result = module.load_state_dict(source.state_dict(), strict=False)
     assert result.missing_keys == ["tables.user.state.sum", "tables.item.state.sum"]
-    assert len(result.unexpected_keys) == 4
+    assert len(result.unexpected_keys) == 6
     assert_same(module.weights(), source.weights())
 
 

@@ -179,10 +179,11 @@ def test_opcheck_of_the_traced_ops(backend, sizes):
     module, inputs = ADAM.module(backend), random_inputs(backend, ADAM.tables, weighted=True)
     ops, batch = torch.ops.tbegen, (inputs.indices, inputs.offsets, inputs.weights, sizes)
     torch.library.opcheck(ops.lookup, (module.weights(), *batch, module._layout))
-    for anchor in (None, module._anchor):
-        torch.library.opcheck(ops.fused_lookup, (anchor, module._handle, *batch, module._layout))
-    output, stamp = ops.fused_lookup(None, module._handle, *batch, module._layout)
-    torch.library.opcheck(ops.sample_weight_gradient, (module._handle, stamp, output, *batch))
+    fused = module._fused
+    for anchor in (None, fused.stepper.anchor):
+        torch.library.opcheck(ops.fused_lookup, (anchor, fused.handle, *batch, fused.layout, False))
+    output, stamp = ops.fused_lookup(None, fused.handle, *batch, fused.layout, False)
+    torch.library.opcheck(ops.sample_weight_gradient, (fused.handle, stamp, output, *batch))
 
     class InBackward(torch.autograd.Function):
         forward = staticmethod(lambda _, tensor: tensor.clone())
@@ -191,7 +192,7 @@ def test_opcheck_of_the_traced_ops(backend, sizes):
         def backward(_, grad):
             checks = ("test_schema", "test_autograd_registration", "test_faketensor")
             torch.library.opcheck(
-                ops.stash, (module._handle, stamp, output, *batch, 0), test_utils=checks
+                ops.stash, (fused.handle, stamp, output, *batch, 0), test_utils=checks
             )
             return grad
 

@@ -258,7 +258,7 @@ def test_a_table_frozen_at_step_3_and_thawed_at_step_6(backend, kit, table):
     for step in range(8):
         if step == 3:
             module.freeze(table)
-            frozen = {k: v for k, v in snapshot(module).items() if "user" in k}
+            frozen = {k: v for k, v in snapshot(module).items() if "user" in k and v.dim()}
         if step == 6:
             assert_same({key: module.state_dict()[key] for key in frozen}, frozen)
             module.unfreeze(table)
@@ -291,7 +291,8 @@ def test_the_work_of_freezing_a_table_does_not_grow_with_their_number(optimizer)
 def test_requires_grad_freezes_every_table(backend, module):
     before = snapshot(module)
     run_steps(module.requires_grad_(False), backend, ADAM.tables, range(2))
-    assert_same(snapshot(module), {**before, "step": torch.tensor(2)})
+    counts = ("step", "tables.user.frozen_steps", "tables.item.frozen_steps")
+    assert_same(snapshot(module), before | dict.fromkeys(counts, torch.tensor(2)))
 
 
 @pytest.mark.parametrize("table", ["nobody", "0", 2, -3, None])
