@@ -105,8 +105,8 @@ def test_float16_autocast_needs_to_be_told_of_the_scaler(backend, compiled):
 
 def test_a_scaler_may_be_given_later_and_a_copy_shares_it(backend):
     module, scaler = ADAM.module(backend), new_scaler(backend)
-    module.grad_scaler = scaler
-    assert copy.deepcopy(module).grad_scaler is scaler
+    module.optimizer.grad_scaler = scaler
+    assert copy.deepcopy(module).optimizer.grad_scaler is scaler
     twin, inputs = ADAM.module(backend), random_inputs(backend, ADAM.tables)
     scaler.scale(loss_of(inputs.into(module))).backward()
     train(twin, inputs)

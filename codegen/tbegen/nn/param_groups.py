@@ -117,6 +117,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         placeholder.grad = placeholder.clone()
         super().__init__([placeholder], self._reader.defaults())
 
+    @property
+    def grad_scaler(self) -> torch.amp.GradScaler | None:
+        """It may be set later, for a framework that makes the scaler after the model."""
+        return self.scaling.scaler
+
+    @grad_scaler.setter
+    def grad_scaler(self, scaler: torch.amp.GradScaler | None) -> None:
+        self.scaling = Scaling(scaler)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_reader": self._reader, "scaling": self.scaling}
 
