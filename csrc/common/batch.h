@@ -13,9 +13,6 @@ namespace tbegen {
 // Stands for the table of a feature that a step leaves out. Its ids are not read.
 constexpr int kNoTable = -1;
 
-// Stands for the winner of a bag in which no id counts.
-constexpr int32_t kNoWinner = -1;
-
 // Consecutive bags that read one table: a feature, or one rank's part of a feature.
 struct Segment {
   int table;

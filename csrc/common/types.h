@@ -48,6 +48,9 @@ constexpr int64_t kMaxIds = 2'000'000'000;
 // No row has this number, because a table has at most kMaxRows.
 constexpr uint32_t kNoRow = UINT32_MAX;
 
+// Stands for the winner of a bag in which no id counts.
+constexpr int32_t kNoWinner = -1;
+
 // The ids by which the user knows a table's rows. Rounding noise follows them.
 struct RowIds {
   const int64_t* keys;  // one for each row, or null

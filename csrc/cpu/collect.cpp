@@ -26,6 +26,8 @@ int64_t collect_as(const Context& context, const CollectArgs& args, Entry* const
   const IdArray offsets = batch.offsets;
   const Table& table = context.tables[segment.table];
   const uint64_t rows = table.rows, padding = table.padding;
+  const float* const sample_weights = batch.sample_weights;
+  const bool is_max = context.library.pooling == Pooling::kMax;
   const Dtype dtype = context.library.output_dtype;
   const auto pack = dtype == Dtype::kFloat32   ? pack_row<float>
                     : dtype == Dtype::kFloat16 ? pack_row<Float16>
@@ -47,7 +49,9 @@ int64_t collect_as(const Context& context, const CollectArgs& args, Entry* const
       } else if (__builtin_expect(id != padding, 1)) {
         const uint32_t slot = Weighted ? args.first_weighted + uint32_t(next - entries) : source;
         if constexpr (Weighted) {
-          args.weighted[slot] = {source, batch.sample_weights ? batch.sample_weights[i] : 1.f};
+          WeightedSource from{source, {sample_weights ? sample_weights[i] : 1.f}};
+          if (is_max) from.position = int32_t(i);
+          args.weighted[slot] = from;
         }
         *next++ = {uint32_t(id), slot};
       }
@@ -60,6 +64,10 @@ int64_t collect_as(const Context& context, const CollectArgs& args, Entry* const
       const bool mean = context.library.pooling == Pooling::kMean;
       pack(batch.values, offset, args.packed + int64_t(source) * table.dim, table.dim,
            mean ? 1.f / (next - bag_entries) : 1.f, 8 * stride);
+      if (Weighted && is_max) {
+        std::copy_n(batch.winners + offset, table.dim,
+                    args.packed_winners + int64_t(source) * table.dim);
+      }
     }
   }
   return Pooled || offsets_ascend(batch, span) ? next - entries : kBadInput;

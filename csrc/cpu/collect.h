@@ -13,6 +13,7 @@ struct CollectArgs {
   uint32_t first_source;
   // If set, gradient rows are copied to `packed[source * dim]`, as floats, with the mean applied.
   float* packed;
+  int32_t* packed_winners;  // if set, the same for max pooling's winners
   // If set, the span's entries point into it, from `first_weighted` on.
   WeightedSource* weighted;
   uint32_t first_weighted;

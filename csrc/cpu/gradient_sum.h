@@ -6,7 +6,7 @@
 
 namespace tbegen::cpu {
 
-template <class Tuning, int Dim>
+template <class Config, int Dim>
 class GradientSum {
  public:
   TBEGEN_INLINE GradientSum(const Gradients& gradients, const Entry* entries)
@@ -43,6 +43,7 @@ class GradientSum {
   }
 
  private:
+  using Tuning = typename Config::CpuTuning;
   static constexpr int kBytes = Dim * sizeof(float);
   using Ahead =
       Lookahead<Tuning::kUpdatePrefetchLevel, Tuning::kUpdatePrefetchLines, kLines<kBytes>>;
@@ -53,7 +54,7 @@ class GradientSum {
 
   TBEGEN_INLINE WeightedSource source(size_t i, bool is_weighted) const {
     const uint32_t source = entries_[i].source();
-    return is_weighted ? gradients_.weighted[source] : WeightedSource{source, 1.f};
+    return is_weighted ? gradients_.weighted[source] : WeightedSource{source, {1.f}};
   }
 
   TBEGEN_INLINE const float* row_of(WeightedSource from) const {
@@ -67,8 +68,16 @@ class GradientSum {
     const auto later = uintptr_t(row_of(source(i + kAhead, Weighted)));
     each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
       prefetch_line_of<float, kLevel>(later, v);
-      const Floats x = load<lanes>(row + v * kLanes);
-      total[v] = (First ? Floats{} : total[v]) + (Weighted ? from.weight * x : x);
+      Floats x = load<lanes>(row + v * kLanes);
+      if constexpr (Weighted && Config::kPooling == Pooling::kMax) {
+        const auto* const winners = reinterpret_cast<const float*>(gradients_.winners);
+        prefetch_line_of<float, kLevel>(later - uintptr_t(gradients_.rows) + uintptr_t(winners), v);
+        const auto won = Integers(load<lanes>(winners + (row - gradients_.rows) + v * kLanes));
+        x = won == from.position ? x : Floats{};
+      } else if constexpr (Weighted) {
+        x = from.weight * x;
+      }
+      total[v] = (First ? Floats{} : total[v]) + x;
     });
     prefetch_row_end<kBytes, kLevel>(later);
   }
@@ -77,9 +86,40 @@ class GradientSum {
   const Entry* const entries_;
 };
 
+// Sums the rows of a list, in turn.
+template <class Config, int Dim>
+class RowSums {
+ public:
+  TBEGEN_INLINE explicit RowSums(const RowList& list)
+      : rows_(list.rows),
+        seen_once_(!list.repeats),
+        sum_(list.gradients, seen_once_ ? list.rows : list.repeats) {
+    sum_.prefetch_first();
+  }
+
+  TBEGEN_INLINE void next(size_t i, Floats* total) {
+    if (seen_once_) {
+      sum_.of_one(i, total);
+    } else if (const size_t begin = std::exchange(end_, rows_[i].source());
+               __builtin_expect(end_ - begin <= kSlice, 1)) {
+      sum_.of_slice(begin, end_, total);
+    } else {
+      Floats in_memory[kVectors<Dim>];  // so that `total` can stay in registers
+      sum_.of_slices(sum_, begin, end_, in_memory);
+      each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { total[v] = in_memory[v]; });
+    }
+  }
+
+ private:
+  const Entry* const rows_;
+  const bool seen_once_;
+  const GradientSum<Config, Dim> sum_;
+  size_t end_ = 0;
+};
+
 template <class Config, int Dim>
 void sum_each_slice(const Gradients& gradients, const Entry* entries, uint32_t count, float* sums) {
-  const GradientSum<typename Config::CpuTuning, Dim> sum(gradients, entries);
+  const GradientSum<Config, Dim> sum(gradients, entries);
   for (uint32_t begin = 0; begin < count; begin += kSlice, sums += Dim) {
     Floats total[kVectors<Dim>];
     sum.of_slices(sum, begin, std::min(begin + kSlice, count), total);

@@ -1,7 +1,9 @@
 // Builds the table of CPU kernels for one signature.
 #pragma once
 
+#include "common/add_gradient.h"
 #include "cpu/lookup_kernels.h"
+#include "cpu/norm_kernel.h"
 #include "cpu/update_kernel.h"
 
 namespace tbegen::cpu {
@@ -30,13 +32,16 @@ constexpr int kRequiredFeatures = 0
 
 template <class Config, int Dim>
 constexpr WidthKernels width_kernels() {
-  WidthKernels kernels{forward<Config, Dim>, nullptr, nullptr, nullptr};
-  if constexpr (Config::kPooling != Pooling::kNone) {
+  WidthKernels kernels{forward<Config, Dim>, nullptr, nullptr, nullptr, nullptr};
+  if constexpr (Config::kPooling == Pooling::kSum || Config::kPooling == Pooling::kMean) {
     kernels.sample_weight_gradient = sample_weight_gradient<Config, Dim>;
   }
   if constexpr (!std::is_void_v<typename Config::Optimizer>) {
     kernels.update = update<Config, Dim>;
     kernels.sum_each_slice = sum_each_slice<Config, Dim>;
+  }
+  if constexpr (std::is_same_v<typename Config::Optimizer, AddGradient>) {
+    kernels.measure = measure<Config, Dim>;
   }
   return kernels;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/types.h"
+#include "cpu/exact_sum.h"
 
 namespace tbegen::cpu {
 
@@ -20,6 +21,7 @@ struct LookupArgs {
   const float* sample_weights;
   Span span;
   void* values;  // the output or its gradient, at the span's first bag (first id, if not pooling)
+  int32_t* winners;  // for max pooling, laid out as `values`; or null
   int64_t value_stride;
   float* sample_weight_gradient;
   bool streamed;  // the output is too large to stay in the cache, and 64-byte aligned
@@ -28,9 +30,9 @@ struct LookupArgs {
 // A lookup kernel returns how many ids it skipped, or this.
 constexpr int64_t kBadInput = -1;
 
-// One occurrence of a row. `source` numbers its gradient row or, with per-sample weights, its
-// WeightedSource. One word: given two fields, GCC stores halves and reloads the whole, which
-// stalls.
+// One occurrence of a row. `source` numbers its gradient row or, with per-sample weights or max
+// pooling, its WeightedSource. One word: given two fields, GCC stores halves and reloads the whole,
+// which stalls.
 class Entry {
  public:
   Entry() = default;
@@ -45,7 +47,10 @@ class Entry {
 
 struct WeightedSource {
   uint32_t source;
-  float weight;
+  union {
+    float weight;
+    int32_t position;  // for max pooling: the weight is 1 in the columns that it won, and else 0
+  };
 };
 
 // Kernels look this far past the last entry of a list, to prefetch without a test.
@@ -58,26 +63,43 @@ constexpr uint32_t kSlice = 256;
 struct Gradients {
   const float* rows;
   int64_t stride;
-  const WeightedSource* weighted;  // or null
+  const WeightedSource* weighted = nullptr;
+  const int32_t* winners = nullptr;  // for max pooling, laid out as `rows`
 };
 
-struct UpdateArgs {
-  const Table* table;
+// Distinct rows of one table, and the terms of their gradients.
+struct RowList {
   // An entry for each row. Without `repeats`, that is its only occurrence. With them, its source is
   // where its occurrences among them end, and the next row's begin.
   const Entry* rows;
   uint32_t count;
   const Entry* repeats;
   Gradients gradients;
+};
+
+// What is the same for all of a table's rows in one step.
+struct UpdateArgs {
+  const Table* table;
   const void* scalars;
   uint64_t step_key;
+  float scale;
+  bool skips_zero_rows;
+  bool refuses_non_finite;
 };
+
+// Of two rows, of which the first may be kNoRow.
+TBEGEN_INLINE uint32_t with_lower_id(const Table& table, uint32_t a, uint32_t b) {
+  return a != kNoRow && int64_t(table.ids[a]) <= int64_t(table.ids[b]) ? a : b;
+}
 
 struct WidthKernels {
   int64_t (*forward)(const LookupArgs&);
   int64_t (*sample_weight_gradient)(const LookupArgs&);
-  void (*update)(const UpdateArgs&);
+  // Returns the refused row with the lowest id, or kNoRow.
+  uint32_t (*update)(const UpdateArgs&, const RowList&);
   void (*sum_each_slice)(const Gradients&, const Entry* entries, uint32_t count, float* sums);
+  // Has a term for each row: its sum of |x|^order or, for an infinite order, its largest |x|.
+  ExactSum (*measure)(const RowList&, float order);
 };
 
 // Instruction sets that a build may assume: X(bit, name).

@@ -48,12 +48,13 @@ int64_t run(const Context& context, const Batch& batch, Kernel kernel, float* re
                : span.id_begin * table.dim;
     void* values =
         static_cast<char*>(batch.values) + first_value * size_of(context.library.output_dtype);
+    int32_t* const winners = batch.winners ? batch.winners + first_value : nullptr;
     const bool streamed =
         !result && batch.value_count > kCachedValues &&
         (uintptr_t(values) | (pooled ? segment.value_stride : 0) * sizeof(float)) % kCacheLine == 0;
-    const int64_t outcome = (context.kernels.widths[table.width].*
-                             kernel)({&table, batch.indices, batch.offsets, batch.sample_weights,
-                                      span, values, segment.value_stride, result, streamed});
+    const int64_t outcome = (context.kernels.widths[table.width].*kernel)(
+        {&table, batch.indices, batch.offsets, batch.sample_weights, span, values, winners,
+         segment.value_stride, result, streamed});
     if (streamed) finish_streaming();
     if (outcome == kBadInput || (!pooled && !offsets_ascend(batch, span))) failed = true;
     if (outcome > 0) skipped += outcome;

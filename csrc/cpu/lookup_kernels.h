@@ -142,6 +142,45 @@ int64_t pool(const LookupArgs& args) {
   return each_bag<Dim, Output>(args, pool_bag) ? reader.outcome() : kBadInput;
 }
 
+// As in torch, a later id wins only if it is greater, so a NaN wins only by coming first.
+template <class Config, int Dim, bool WithWinners>
+int64_t pool_max(const LookupArgs& args) {
+  using Output = typename Config::Output;
+  RowReader<Config, Dim> reader(args);
+  const Output* const first_value = static_cast<Output*>(args.values);
+  float* const first_winner = reinterpret_cast<float*>(args.winners);
+  const bool streamed = args.streamed;
+  const auto pool_bag = [&](int64_t begin, int64_t end, Output* out) TBEGEN_LAMBDA {
+    Floats best[kVectors<Dim>];
+    Integers winners[kVectors<Dim>];
+    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA {
+      best[v] = Floats{};
+      winners[v] = Integers{} + kNoWinner;
+    });
+    bool is_first = true;
+    reader.each_row(begin, end, [&](int64_t i, auto read) TBEGEN_LAMBDA {
+      const Integers position = Integers{} + int32_t(i);
+      if (std::exchange(is_first, false)) {
+        return each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+          best[v] = read(v, lanes);
+          if constexpr (WithWinners) winners[v] = position;
+        });
+      }
+      each_vector<Dim>([&](int v, auto lanes) TBEGEN_LAMBDA {
+        const Floats x = read(v, lanes);
+        if constexpr (WithWinners) winners[v] = x > best[v] ? position : winners[v];
+        best[v] = x > best[v] ? x : best[v];
+      });
+    });
+    write_row<Dim>(out, streamed, [&](int v, auto) TBEGEN_LAMBDA { return best[v]; });
+    if constexpr (WithWinners) {
+      write_row<Dim>(first_winner + (out - first_value), false,
+                     [&](int v, auto) TBEGEN_LAMBDA { return Floats(winners[v]); });
+    }
+  };
+  return each_bag<Dim, Output>(args, pool_bag) ? reader.outcome() : kBadInput;
+}
+
 template <class Config, int Dim>
 int64_t gather(const LookupArgs& args) {
   RowReader<Config, Dim> reader(args);
@@ -159,6 +198,8 @@ template <class Config, int Dim>
 int64_t forward(const LookupArgs& args) {
   if constexpr (Config::kPooling == Pooling::kNone) {
     return gather<Config, Dim>(args);
+  } else if constexpr (Config::kPooling == Pooling::kMax) {
+    return args.winners ? pool_max<Config, Dim, true>(args) : pool_max<Config, Dim, false>(args);
   } else {
     return args.sample_weights ? pool<Config, Dim, true>(args) : pool<Config, Dim, false>(args);
   }

@@ -33,8 +33,6 @@ struct Decoder;
 
 template <int CodeBits>
 struct Decoder<AffineRows<CodeBits>> {
-  using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
-
   TBEGEN_INLINE explicit Decoder(const uint8_t* row) : codes(row + 4) {
     uint32_t header;
     memcpy(&header, row, sizeof header);

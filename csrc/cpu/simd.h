@@ -30,6 +30,7 @@ constexpr int kLanes = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #if defined(TBEGEN_X86)
@@ -191,6 +192,25 @@ constexpr bool kCanStream = false;
 TBEGEN_INLINE void stream(float* to, Floats floats) { store<kLanes>(to, floats); }
 TBEGEN_INLINE void finish_streaming() {}
 #endif
+
+// The bits of |x|. They are ordered like the numbers, and a NaN's come after infinity's.
+TBEGEN_INLINE Integers magnitude(Floats x) { return Integers(x) & 0x7FFFFFFF; }
+
+TBEGEN_INLINE Integers larger(Integers a, Integers b) { return a > b ? a : b; }
+
+TBEGEN_INLINE bool any_exceeds(Integers x, int32_t limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmpgt_epi32_mask(__m512i(x), _mm512_set1_epi32(limit));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(x > limit));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps(Floats(x > limit));
+#elif defined(__aarch64__)
+  return vmaxvq_s32(x) > limit;
+#else
+  return x[0] > limit || x[1] > limit || x[2] > limit || x[3] > limit;
+#endif
+}
 
 template <int Distance, int... I>
 TBEGEN_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, I...>) {

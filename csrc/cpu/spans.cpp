@@ -53,10 +53,11 @@ void throw_first_fault(const Context& context, const Batch& batch) {
       throw_bad_offset(i, batch.offsets[i], batch.ids);
     }
   }
-  int64_t i = 0;
   for (const Segment& segment : batch.segments) {
+    if (segment.table == kNoTable) continue;
     const int64_t rows = context.tables[segment.table].rows;
-    for (; i < batch.ids && i < batch.offsets[segment.first_bag + segment.bags]; ++i) {
+    const int64_t end = std::min(batch.ids, batch.offsets[segment.first_bag + segment.bags]);
+    for (int64_t i = std::max<int64_t>(0, batch.offsets[segment.first_bag]); i < end; ++i) {
       const int64_t id = batch.indices[i];
       if (context.tables[segment.table].encoding.is_pruned_id(id)) continue;
       if (id < 0 || id >= rows) throw_bad_id(table_name(context.names, segment.table), rows, i, id);

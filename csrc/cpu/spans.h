@@ -15,6 +15,8 @@ struct Context {
   const Kernels& kernels;
   const std::vector<Table>& tables;
   const std::vector<std::string>& names;
+
+  size_t index_of(const Table& table) const { return &table - tables.data(); }
 };
 
 // What `ids` of a table's `all_ids` cost, in no unit; a large table misses the cache more. Lookups

@@ -18,12 +18,12 @@ bool is_pooled(const Context& context) { return context.library.pooling != Pooli
 
 // Kernels read floats at one stride. Rows that are read many times are also worth a copy that fits
 // the cache, because far-apart rows compete for a few of its sets.
-int64_t packed_floats(const Context& context, const Step& step, const TableUses& uses) {
+int64_t packed_floats(const Context& context, const TableUses& uses) {
   const int dim = uses.table->dim;
   const bool pooled = is_pooled(context);
   const bool is_needed = context.library.output_dtype != Dtype::kFloat32 ||
                          context.library.pooling == Pooling::kMean ||
-                         (pooled ? uses.count : step.batches.size()) > 1;
+                         (pooled ? uses.count > 1 : uses.first->batch != uses.end()[-1].batch);
   const bool pays = pooled && uses.ids >= 8 * uses.bags && uses.bags * dim <= kCachedFloats &&
                     uses.first->segment->value_stride != dim;
   if (uses.ids == 0 || !(is_needed || pays)) return 0;
@@ -38,12 +38,16 @@ void TableWork::plan(const Context& context, const TableUses& uses, int64_t shar
                      Scratch scratch) {
   const Table& table = *uses.table;
   entries_ = scratch.entries;
-  gradients_ = {scratch.packed, table.dim, scratch.weighted};
+  gradients_ = {scratch.packed, table.dim, scratch.weighted, scratch.packed_winners};
   if (!scratch.packed) {
     gradients_.rows = static_cast<const float*>(uses.first->batch->values);
     if (is_pooled(context) && uses.ids > 0) {
-      gradients_.rows += uses.first->segment->value_offset;
-      gradients_.stride = uses.first->segment->value_stride;
+      const Segment& segment = *uses.first->segment;
+      gradients_.rows += segment.value_offset;
+      gradients_.stride = segment.value_stride;
+      if (const int32_t* winners = uses.first->batch->winners) {
+        gradients_.winners = winners + segment.value_offset;
+      }
     }
   }
   bucketing_ = {table.rows, bucket_bits(uses.ids, share)};
@@ -71,8 +75,8 @@ void TableWork::cut_into_pieces(const Context& context, const TableUses& uses, S
       if (pieces_.empty() || pieces_.back().ids + span.ids() > per_piece) {
         pieces_.push_back({parts_.size(), 0, entries, 0});
       }
-      parts_.push_back({use.batch, use.segment, span, sources_, scratch.packed, scratch.weighted,
-                        uint32_t(entries)});
+      parts_.push_back({use.batch, use.segment, span, sources_, scratch.packed,
+                        scratch.packed_winners, scratch.weighted, uint32_t(entries)});
       pieces_.back().end_part = parts_.size();
       pieces_.back().ids += span.ids();
       entries += span.ids();

@@ -24,10 +24,11 @@ struct Scratch {
   Entry* entries;            // one for each id
   WeightedSource* weighted;  // the same, or null
   float* packed;             // null if kernels read the gradient in place
+  int32_t* packed_winners;   // as many, for max pooling
 };
 
 // The size of the copy of a table's gradient, or 0 if it needs none.
-int64_t packed_floats(const Context&, const Step&, const TableUses&);
+int64_t packed_floats(const Context&, const TableUses&);
 
 // Whether plan() will give a table one piece and one bucket.
 bool is_small(const TableUses&, int64_t share);

@@ -1,267 +1,89 @@
-// After each table has planned its work, a step has two parallel phases. The first checks the
-// batches, and splits each table's occurrences into buckets by row. The second sorts each bucket
-// and updates its rows. A row's occurrences keep their order throughout, so no result depends on
-// how the work was cut.
 #include "cpu/update.h"
 
-#include <list>
-
 #include "common/rounding.h"
-#include "cpu/rooms.h"
-#include "cpu/threads.h"
 
 namespace tbegen::cpu {
 namespace {
 
-constexpr int64_t kLeastIdsPerThread = 1024;
-constexpr int kTasksPerThread = 2;
-// Planning fewer pieces than this does not pay for waking a thread.
-constexpr int64_t kLeastPlansPerThread = 32;
-constexpr int64_t kMostSlicesPerTask = 128;
-
-// `table` is the place among the step's tables.
-struct PieceTask {
-  uint32_t table, piece;
-  int64_t cost, ticket;
-};
-
-// A hot row, while its tasks sum its slices.
-struct SharedRow {
-  int64_t first_float;  // of its slices' sums
-  uint32_t slices;
-  Countdown unsummed;
-};
-
-// A bucket, or some of a hot row's slices.
-struct BucketTask {
-  uint32_t table, bucket;
-  uint32_t begin, count;  // among the bucket's entries; for a small table, the most there can be
-  int64_t cost, ticket = 0;
-  SharedRow* shared = nullptr;
-};
-
-template <class Task>
-std::vector<size_t> share_out(int threads, const std::vector<Task>& tasks) {
-  return stretch_ends(threads, tasks.size(), [&](size_t task) { return tasks[task].cost; });
-}
-
-// A small table is one task in each phase, and plans in the first. So the calling thread only adds
-// up a few numbers for it.
-class Update {
+class Update final : public RowConsumer {
  public:
   Update(const Context& context, const Step& step, Workspace& workspace)
       : context_(context),
         step_(step),
         workspace_(workspace),
-        tables_(find_uses(context, step, workspace.uses)) {
-    for (const TableUses& uses : tables_) ids_ += uses.ids;
-    threads_ = int(std::clamp<int64_t>(ids_ / kLeastIdsPerThread, 1, available_threads()));
-    share_ =
-        threads_ == 1 ? kMaxIds : std::max(kLeastIdsPerThread, ids_ / (threads_ * kTasksPerThread));
-  }
+        tables_(find_uses(context, step, workspace.uses)),
+        args_(tables_.size()) {}
 
   void run() {
-    place_scratch();
-    plan_large_tables();
-    collect_pieces();
-    list_buckets();
-    update_buckets();
+    run_phases(context_, tables_, workspace_, *this);
+    if (refused_row_ == kNoRow) return;
+    const Table& table = *tables_[refused_table_].table;
+    throw_non_finite(table_name(context_.names, context_.index_of(table)),
+                     int64_t(table.ids[refused_row_]));
   }
 
- private:
-  void place_scratch() {
-    int64_t floats = 0;
-    for (const TableUses& uses : tables_) floats += packed_floats(context_, step_, uses);
-    const bool weighted = std::any_of(step_.batches.begin(), step_.batches.end(),
-                                      [](const Batch& batch) { return batch.sample_weights; });
-    Scratch next{workspace_.entries.reserve(ids_),
-                 weighted ? workspace_.weighted.reserve(ids_) : nullptr,
-                 workspace_.packed.reserve(floats)};
-    scratch_.reserve(tables_.size());
-    for (const TableUses& uses : tables_) {
-      floats = packed_floats(context_, step_, uses);
-      scratch_.push_back({next.entries, next.weighted, floats ? next.packed : nullptr});
-      next = {next.entries + uses.ids, weighted ? next.weighted + uses.ids : nullptr,
-              next.packed + floats};
-    }
-    if (workspace_.work.size() < tables_.size()) workspace_.work.resize(tables_.size());
-    work_ = workspace_.work.data();
-  }
-
-  void plan(uint32_t t) const { work_[t].plan(context_, tables_[t], share_, scratch_[t]); }
-
-  void plan_large_tables() const {
-    std::vector<uint32_t> large;
-    int64_t plans = 0;
-    for (uint32_t t = 0; t < tables_.size(); ++t) {
-      if (is_small(tables_[t], share_)) continue;
-      large.push_back(t);
-      plans += 1 + tables_[t].ids / kLeastIdsPerPiece;
-    }
-    const int threads = int(std::clamp<int64_t>(plans / kLeastPlansPerThread, 1, threads_));
-    Failure failure;
-    each_task(threads, large.size(),
-              [&](size_t task, int) { failure.catching([&] { plan(large[task]); }); });
-    failure.rethrow();
-  }
-
-  void collect_pieces() const {
-    const int threads = ids_ < kLeastIdsPerPiece ? 1 : threads_;
-    Rooms rooms(ids_, threads);
-    std::vector<PieceTask> tasks;
-    tasks.reserve(tables_.size());
-    for (uint32_t t = 0; t < tables_.size(); ++t) {
-      const TableUses& uses = tables_[t];
-      if (is_small(uses, share_)) {
-        tasks.push_back({t, 0, uses.cost_of(uses.ids), rooms.book(0)});
-        continue;
-      }
-      for (uint32_t p = 0; p < work_[t].pieces().size(); ++p) {
-        const int64_t ids = work_[t].pieces()[p].ids;
-        tasks.push_back({t, p, uses.cost_of(ids), rooms.book(work_[t].is_split() ? ids : 0)});
-      }
-    }
-    Entry* const staging = workspace_.rooms.reserve(rooms.total());
-    Failure failure;
-    std::atomic<const Batch*> faulty{nullptr};
-    each_task_in_stretches(share_out(threads, tasks), [&](size_t index, int thread) {
-      const PieceTask& task = tasks[index];
-      failure.catching([&] {
-        if (is_small(tables_[task.table], share_)) plan(task.table);
-        Entry* const room = staging + rooms.start(task.ticket, thread);
-        const Batch* const batch = work_[task.table].collect_piece(context_, task.piece, room);
-        if (batch) faulty = batch;
-      });
-    });
-    failure.rethrow();
-    if (faulty) throw_first_fault(context_, *faulty);
-  }
-
-  void list_buckets() {
-    buckets_.reserve(tables_.size());
-    for (uint32_t t = 0; t < tables_.size(); ++t) {
-      if (is_small(tables_[t], share_)) {
-        list(t, 0, 0, tables_[t].ids);
-        continue;
-      }
-      const std::vector<uint32_t>& sizes = work_[t].bucket_sizes();
-      for (uint32_t b = 0; b < sizes.size(); ++b) {
-        work_[t].is_hot(b) ? list_slices(t, b, sizes[b]) : list(t, b, 0, sizes[b]);
-      }
-    }
-  }
-
-  void list(uint32_t t, uint32_t bucket, uint32_t begin, uint32_t count, SharedRow* row = nullptr) {
-    if (count) buckets_.push_back({t, bucket, begin, count, tables_[t].cost_of(count), 0, row});
-  }
-
-  void list_slices(uint32_t t, uint32_t bucket, uint32_t count) {
-    const uint32_t per_task =
-        kSlice * std::clamp<int64_t>(share_ / 2 / kSlice, 1, kMostSlicesPerTask);
-    SharedRow& row = shared_rows_.emplace_back();
-    row.first_float = slice_floats_;
-    row.slices = ceil_div(count, kSlice);
-    row.unsummed.start(ceil_div(count, per_task));
-    slice_floats_ += int64_t(row.slices) * tables_[t].table->dim;
-    for (uint32_t begin = 0; begin < count; begin += per_task) {
-      list(t, bucket, begin, std::min(per_task, count - begin), &row);
-    }
-  }
-
-  // In each thread's stretch the long tasks go first, so that threads finish together. The others
-  // keep their order, as neighbours read the same gradient or the next columns of it.
-  std::vector<size_t> order_buckets() {
-    std::vector<size_t> ends = share_out(threads_, buckets_);
-    auto begin = buckets_.begin();
-    for (size_t thread = 0; thread < ends.size() && threads_ > 1; ++thread) {
-      const auto end = buckets_.begin() + ends[thread];
-      int64_t total = 1;
-      for (auto task = begin; task != end; ++task) total += task->cost;
-      const int64_t unit = ceil_div<int64_t>(total, 8);
-      const auto is_longer = [=](const BucketTask& a, const BucketTask& b) {
-        return a.cost >= unit && a.cost / unit > b.cost / unit;
-      };
-      if (!std::is_sorted(begin, end, is_longer)) std::stable_sort(begin, end, is_longer);
-      begin = end;
-    }
-    return ends;
-  }
-
-  void update_buckets() {
-    const std::vector<size_t> ends = order_buckets();
-    Rooms rooms(room_for(ids_), threads_);
-    for (BucketTask& task : buckets_) task.ticket = rooms.book(room_for(task.count));
-    Entry* const all_rooms = workspace_.rooms.reserve(rooms.total());
-    slice_sums_ = workspace_.slice_sums.reserve(slice_floats_);
-    void* const scalars = workspace_.scalars.reserve(context_.kernels.scalar_bytes);
+  bool begin() override {
+    if (step_.skip && *step_.skip != 0) return false;
+    std::vector<std::pair<int64_t, uint32_t>> steps;  // a table's own, and its place
+    steps.reserve(tables_.size());
+    char* const scalars =
+        workspace_.scalars.reserve(tables_.size() * context_.kernels.scalar_bytes);
 
     // Nothing can fail from here on.
     Clock clock = step_.clock;
     clock.advance();
+    for (size_t t = 0; t < context_.tables.size(); ++t) {
+      const Table& table = context_.tables[t];
+      const int64_t own = table.clock.advance(clock.step, step_.frozen[t]);
+      const auto next = uint32_t(steps.size());
+      if (next < tables_.size() && tables_[next].table == &table) steps.emplace_back(own, next);
+    }
+    if (!std::is_sorted(steps.begin(), steps.end())) std::sort(steps.begin(), steps.end());
+    prepare(steps, clock.seed, scalars);
+    return true;
+  }
+
+  void take(uint32_t t, const RowList& list) noexcept override {
+    const Table& table = *tables_[t].table;
+    const uint32_t row = context_.kernels.widths[table.width].update(args_[t], list);
+    if (row == kNoRow) return;
+    const std::lock_guard lock(mutex_);
+    if (t > refused_table_) return;
+    refused_row_ = with_lower_id(table, t == refused_table_ ? refused_row_ : kNoRow, row);
+    refused_table_ = t;
+  }
+
+ private:
+  // Tables at the same step, which are neighbours in `steps`, share their scalars.
+  void prepare(const std::vector<std::pair<int64_t, uint32_t>>& steps, int64_t seed, char* room) {
     double hyperparameters[kMaxHyperparameters];
     std::transform(step_.hyperparameters.begin(), step_.hyperparameters.end(), hyperparameters,
                    [](const Hyperparameter& given) { return given.value; });
-    context_.kernels.hoist(hyperparameters, double(clock.step), scalars);
-    scalars_ = scalars;
-    step_key_ = rounding::step_key(clock.seed, clock.step);
-
-    each_task_in_stretches(ends, [&](size_t index, int thread) {
-      const BucketTask& task = buckets_[index];
-      Entry* const room = all_rooms + rooms.start(task.ticket, thread);
-      task.shared ? sum_slices(task, room) : update_bucket(task, room);
-    });
-  }
-
-  void update_bucket(const BucketTask& task, Entry* room) const {
-    const TableWork& work = work_[task.table];
-    const Table& table = *tables_[task.table].table;
-    const uint32_t count = work.bucket_sizes()[task.bucket];
-    if (count == 0) return;
-    // Rows seen once keep their order, and so read a large gradient once through.
-    const bool singles_apart = int64_t(work.sources()) * table.dim > kCachedFloats;
-    const Groups groups =
-        group(work.entries_of(task.bucket), count, work.low_bits(), singles_apart, room);
-    const Gradients& gradients = work.gradients();
-    update(table, gradients, groups.singles, groups.single_count, nullptr);
-    update(table, gradients, groups.runs, groups.run_count, groups.repeats);
-  }
-
-  // The last task to finish adds the slices up, and updates the row as if it were seen once.
-  void sum_slices(const BucketTask& task, Entry* room) const {
-    const TableWork& work = work_[task.table];
-    const Table& table = *tables_[task.table].table;
-    float* const sums = slice_sums_ + task.shared->first_float;
-    copy_entries(work.entries_of(task.bucket), task.begin, task.count, room);
-    context_.kernels.widths[table.width].sum_each_slice(
-        work.gradients(), room, task.count, sums + int64_t(task.begin / kSlice) * table.dim);
-    if (!task.shared->unsummed.is_last()) return;
-    join_slices(sums, task.shared->slices, table.dim);
-    std::fill_n(room, 1 + kLookahead, Entry(room->row(), 0));
-    update(table, {sums, table.dim, nullptr}, room, 1, nullptr);
-  }
-
-  void update(const Table& table, const Gradients& gradients, const Entry* rows, uint32_t count,
-              const Entry* repeats) const {
-    if (count == 0) return;
-    context_.kernels.widths[table.width].update(
-        {&table, rows, count, repeats, gradients, scalars_, step_key_});
+    UpdateArgs args{};
+    args.skips_zero_rows = step_.rules & kSkipZeroRows;
+    args.refuses_non_finite = step_.rules & kRefuseNonFinite;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      const auto [step, t] = steps[i];
+      if (i == 0 || step != steps[i - 1].first) {
+        context_.kernels.hoist(hyperparameters, double(step), room);
+        args.scalars = std::exchange(room, room + context_.kernels.scalar_bytes);
+        args.step_key = rounding::step_key(seed, step);
+      }
+      args.table = tables_[t].table;
+      const size_t index = context_.index_of(*args.table);
+      args.scale = step_.scales ? step_.scales[index * step_.scale_stride] : 1.f;
+      args_[t] = args;
+    }
   }
 
   const Context& context_;
   const Step& step_;
   Workspace& workspace_;
   const std::vector<TableUses> tables_;
-  std::vector<Scratch> scratch_;  // for each of them
-  TableWork* work_ = nullptr;     // the same
-  int64_t ids_ = 0;
-  int threads_ = 1;
-  int64_t share_ = 0;  // the most ids that a task should have
-  std::vector<BucketTask> buckets_;
-  std::list<SharedRow> shared_rows_;
-  int64_t slice_floats_ = 0;
-  float* slice_sums_ = nullptr;
-  const void* scalars_ = nullptr;
-  uint64_t step_key_ = 0;
+  std::vector<UpdateArgs> args_;  // for each of them
+  // The first table's lowest id is reported, whichever thread finds it.
+  std::mutex mutex_;
+  uint32_t refused_table_ = UINT32_MAX, refused_row_ = kNoRow;
 };
 
 }  // namespace

@@ -161,42 +161,43 @@ class Row {
 };
 
 template <class Config, int Dim>
-void update(const UpdateArgs& args) {
+uint32_t update(const UpdateArgs& given, const RowList& list) {
   using Optimizer = typename Config::Optimizer;
   using ThisRow = Row<Config, Dim>;
   using Ahead = typename ThisRow::Ahead;
   static_assert(Ahead::kRows <= kLookahead);
 
   // Copies, so that the stores below cannot be taken to change them.
+  const UpdateArgs args = given;
   const Table table = *args.table;
   const auto scalars = *static_cast<const typename Optimizer::Scalars*>(args.scalars);
-  const Entry* const rows = args.rows;
-  const uint64_t step_key = args.step_key;
-  const bool seen_once = !args.repeats;
-  const GradientSum<typename Config::CpuTuning, Dim> sum(args.gradients,
-                                                         seen_once ? rows : args.repeats);
+  const Entry* const rows = list.rows;
+  const int32_t limit = args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX;
+  uint32_t refused = kNoRow;
 
-  Ahead ahead(0, args.count);
+  Ahead ahead(0, list.count);
   ahead.start([&](int64_t i)
                   TBEGEN_LAMBDA { ThisRow::template prefetch<true>(table, rows[i].row()); });
-  sum.prefetch_first();
-  for (size_t i = 0, count = args.count, end = 0; i < count; ++i) {
+  RowSums<Config, Dim> sums(list);
+  for (size_t i = 0, count = list.count; i < count; ++i) {
     ahead.advance(i, [&](int64_t j) TBEGEN_LAMBDA {
       ThisRow::template prefetch<false>(table, rows[j].row());
     });
-    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), step_key);
-    if (seen_once) {
-      sum.of_one(i, row.grad);
-    } else if (const size_t begin = std::exchange(end, rows[i].source());
-               __builtin_expect(end - begin <= kSlice, 1)) {
-      sum.of_slice(begin, end, row.grad);
-    } else {
-      Floats total[kVectors<Dim>];
-      sum.of_slices(sum, begin, end, total);
-      each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { row.grad[v] = total[v]; });
+    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), args.step_key);
+    sums.next(i, row.grad);
+    // A spare lane holds zero, unless a factor that is not finite has spoilt the others too.
+    Integers largest{};
+    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA {
+      const Integers size = magnitude(row.grad[v] *= args.scale);
+      largest = kVectors<Dim> <= 16 && v == 0 ? size : larger(largest, size);
+    });
+    if (__builtin_expect(any_exceeds(largest, limit), 0)) {
+      refused = with_lower_id(*args.table, refused, rows[i].row());
+    } else if (!args.skips_zero_rows || any_exceeds(largest, 0)) {
+      Optimizer::update(row, scalars);
     }
-    Optimizer::update(row, scalars);
   }
+  return refused;
 }
 
 }  // namespace tbegen::cpu

@@ -17,6 +17,7 @@ struct TableUses {
   Use* first;
   size_t count;
   int64_t ids, bags;
+  bool is_weighted;  // whether its entries need WeightedSources
 
   const Use* begin() const { return first; }
   const Use* end() const { return first + count; }

@@ -4,6 +4,7 @@
 
 #include "cpu/lookup.h"
 #include "cpu/no_fork.h"
+#include "cpu/norms.h"
 #include "cpu/update.h"
 #include "cpu/worker.h"
 #include "torch/backend.h"
@@ -40,8 +41,14 @@ class SyncChannel : public Channel {
   }
 
   void update(Update update) override { apply(update); }
+
+  void norms(const Update& update, double order, float* result) override {
+    const NoFork no_fork;
+    const std::lock_guard gate(gate_);
+    run_norms(context(*update.tables), update.step, workspace_, order, result);
+  }
+
   Copies update_copies() const override { return {}; }
-  void norms(const Update&, double, float*) override { refuse("TODO"); }
   void follow() override { wait(); }
   void wait() override {}
 
@@ -76,7 +83,7 @@ class SyncChannel : public Channel {
 
   const Kernels& kernels_;
   std::shared_mutex tables_;  // so that no lookup sees half an update
-  std::mutex gate_;           // so that a stream of lookups cannot starve an update
+  std::mutex gate_;           // guards the workspace, and keeps lookups from starving an update
   Workspace workspace_;
 };
 

@@ -14,6 +14,10 @@ bool is_wide(const char* name, const Tensor& tensor) {
   return dtype == Dtype::kInt64;
 }
 
+void require_max_pooling(const TableSet& set) {
+  if (set.library.pooling != Pooling::kMax) refuse("only pooling \"max\" has winners");
+}
+
 }  // namespace
 
 Lookup::Lookup(const TableSet& set, const BatchArguments& given, Copies copies) {
@@ -50,12 +54,14 @@ Tensor Lookup::allocate_output(const TableSet& set) {
 }
 
 Tensor Lookup::allocate_winners(const TableSet& set) {
+  require_max_pooling(set);
   tensors.push_back(allocate(output_shape, Dtype::kInt32, set.device));
   batch.winners = static_cast<int32_t*>(tensors.back().data_ptr());
   return tensors.back();
 }
 
 void Lookup::set_winners(const TableSet& set, const Tensor& winners) {
+  require_max_pooling(set);
   if (dtype_of(winners) != Dtype::kInt32 || !has_shape(winners, output_shape)) {
     refuse("winners is ", summary_of(winners), "; it must be int32 of the output's shape");
   }

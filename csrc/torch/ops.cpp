@@ -1,16 +1,17 @@
 // The ops of a library. The public ones take their tables in each call. Modules bind theirs once
 // and pass a handle to the ops that start with an underscore.
-#include <pthread.h>
 #include <torch/csrc/stable/library.h>
 
 #include <cmath>
-#include <map>
-#include <mutex>
 
+#include "torch/registry.h"
 #include "torch/update.h"
 
 namespace tbegen {
 namespace {
+
+using registry::binding_for;
+using registry::public_channel;
 
 // torch 2.13's own conversion to std::string leaks a copy, so ops take the handles and free them.
 using Texts = std::vector<StringHandle>;
@@ -28,77 +29,6 @@ std::vector<std::string> take(const Texts& handles) {
   return texts;
 }
 
-struct Binding {
-  std::shared_ptr<const TableSet> tables;
-  std::shared_ptr<Channel> channel;
-  Tensors counters;  // step, seed, skipped
-
-  int64_t* counter(int i) const { return static_cast<int64_t*>(counters[i].data_ptr()); }
-};
-
-// Nothing is destroyed while `mutex` is held, because freeing a tensor may need the GIL.
-struct Registry {
-  Library library;
-  Backend* cpu = nullptr;
-  Backend* cuda = nullptr;
-  std::mutex mutex;
-  std::map<int, std::shared_ptr<Channel>> public_channels;  // by device index
-  std::map<int64_t, std::shared_ptr<const Binding>> bindings;
-  int64_t last_handle = 0;
-};
-
-// Never destroyed: at exit, torch and Python may already be gone.
-Registry& registry() {
-  static Registry* const instance = new Registry;
-  return *instance;
-}
-
-std::shared_ptr<Channel> open_channel(const TableSet& set) {
-  const bool is_cuda = set.device.type == aoti_torch_device_type_cuda();
-  Backend* backend = set.device.is_cpu() ? registry().cpu : is_cuda ? registry().cuda : nullptr;
-  if (!backend) {
-    refuse("the tables are on ", name_of(set.device), ", for which ", registry().library.name_space,
-           " has no kernels; add the target to its signature");
-  }
-  return backend->open(set.device, set.arguments.names);
-}
-
-Channel& public_channel(const TableSet& set) {
-  std::unique_lock lock(registry().mutex);
-  auto& channel = registry().public_channels[set.device.index];
-  if (!channel) {
-    lock.unlock();
-    const auto opened = open_channel(set);
-    lock.lock();
-    if (!channel) channel = opened;
-    lock.unlock();
-  }
-  return *channel;
-}
-
-std::shared_ptr<const Binding> exchange_binding(int64_t handle,
-                                                std::shared_ptr<const Binding> next) {
-  const std::lock_guard lock(registry().mutex);
-  registry().bindings[handle].swap(next);
-  if (!registry().bindings[handle]) registry().bindings.erase(handle);
-  return next;
-}
-
-std::shared_ptr<const Binding> binding_for(int64_t handle) {
-  std::unique_lock lock(registry().mutex);
-  const auto found = registry().bindings.find(handle);
-  if (found == registry().bindings.end()) refuse("no tables are bound to handle ", handle);
-  std::shared_ptr<const Binding> binding = found->second;
-  lock.unlock();
-  if (!binding->tables->is_current()) {
-    auto tables = std::make_shared<TableSet>(registry().library, binding->tables->arguments);
-    binding->channel->bind(*tables);
-    binding = std::make_shared<Binding>(Binding{tables, binding->channel, binding->counters});
-    exchange_binding(handle, binding);
-  }
-  return binding;
-}
-
 void require_optimizer(const TableSet& set) {
   if (!set.library.has_optimizer || !set.arguments.state) {
     refuse(set.library.name_space, " has no optimizer for these tables; name one in the signature");
@@ -113,16 +43,6 @@ Tensor look_up(const TableSet& set, Channel& channel, const BatchArguments& argu
   return output;
 }
 
-// Max pooling's output and winners.
-std::tuple<Tensor, Tensor> look_up_winners(const TableSet& set, Channel& channel,
-                                           const BatchArguments& arguments, int64_t* skipped) {
-  if (set.library.pooling != Pooling::kMax) refuse("only pooling \"max\" has winners");
-  Lookup lookup(set, arguments);
-  Tensor output = lookup.allocate_output(set), winners = lookup.allocate_winners(set);
-  channel.forward(set, lookup.batch, skipped);
-  return {output, winners};
-}
-
 Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor sample_weights,
                Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes,
                std::optional<Texts> formats, Numbers dims, std::optional<Tensors> remappings,
@@ -130,7 +50,7 @@ Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor s
   const EncodingArguments encoding{take(formats.value_or(Texts{})), dims,
                                    remappings.value_or(Tensors{}), allow_pruned_ids};
   const TableSet set(
-      registry().library,
+      registry::library(),
       {std::move(weights), {}, feature_table_map, padding_idx, {}, {}, {}, encoding});
   return look_up(set, public_channel(set), {indices, offsets, sample_weights, batch_sizes},
                  nullptr);
@@ -144,28 +64,29 @@ void update(Tensors weights, Tensors state, Tensor grad, Tensor indices, Tensor 
     refuse("step is ", step, "; pass this update's number, which is 1 for the first");
   }
   const auto set =
-      std::make_shared<TableSet>(registry().library, TableArguments{std::move(weights),
-                                                                    std::move(state),
-                                                                    feature_table_map,
-                                                                    padding_idx,
-                                                                    row_keys.value_or(Tensors{}),
-                                                                    {},
-                                                                    {}});
+      std::make_shared<TableSet>(registry::library(), TableArguments{std::move(weights),
+                                                                     std::move(state),
+                                                                     feature_table_map,
+                                                                     padding_idx,
+                                                                     row_keys.value_or(Tensors{}),
+                                                                     {},
+                                                                     {}});
   Channel& channel = public_channel(*set);
   require_optimizer(*set);
   Update update = start_update(set, hyperparameters);
   update.step.clock = {nullptr, nullptr, int64_t(step), seed};
-  add_batch(update, channel, {indices, offsets, sample_weights, batch_sizes}, grad, std::nullopt);
+  add_batches(update, channel,
+              {{grad, indices, offsets},
+               std::vector{sample_weights},
+               std::vector<Numbers>{batch_sizes},
+               {},
+               {},
+               {}});
   channel.update(std::move(update));
 }
 
 void wait() {
-  std::unique_lock lock(registry().mutex);
-  const auto channels = registry().public_channels;
-  lock.unlock();
-  for (const auto& [device, channel] : channels) {
-    if (channel) channel->wait();
-  }
+  for (const auto& channel : registry::public_channels()) channel->wait();
 }
 
 int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters, Tensors steps,
@@ -173,31 +94,27 @@ int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters, Te
              Numbers first_ids, Texts names, Texts formats, Numbers dims, Tensors remappings,
              bool allow_pruned_ids) {
   const auto set = std::make_shared<TableSet>(
-      registry().library, TableArguments{std::move(weights),
-                                         std::move(state),
-                                         feature_table_map,
-                                         padding_idx,
-                                         row_keys,
-                                         first_ids,
-                                         take(names),
-                                         {take(formats), dims, remappings, allow_pruned_ids},
-                                         steps,
-                                         counts_frozen});
+      registry::library(), TableArguments{std::move(weights),
+                                          std::move(state),
+                                          feature_table_map,
+                                          padding_idx,
+                                          row_keys,
+                                          first_ids,
+                                          take(names),
+                                          {take(formats), dims, remappings, allow_pruned_ids},
+                                          steps,
+                                          counts_frozen});
   bool valid = counters.size() == 3;
   for (const Tensor& counter : counters) {
     valid = valid && counter.defined() && dtype_of(counter) == Dtype::kInt64 &&
             counter.numel() == 1 && device_of(counter) == set->device && storage_covers(counter);
   }
   if (!valid) refuse("counters must be step, seed and skipped, as int64 on the tables' device");
-  auto binding = std::make_shared<Binding>(Binding{set, open_channel(*set), counters});
-  binding->channel->bind(*set);
-  const std::lock_guard lock(registry().mutex);
-  registry().bindings[++registry().last_handle] = binding;
-  return registry().last_handle;
+  return registry::bind(set, std::move(counters));
 }
 
 void release(int64_t handle) {
-  if (const auto binding = exchange_binding(handle, nullptr)) binding->channel->wait();
+  if (const auto binding = registry::release(handle)) binding->channel->wait();
 }
 
 void flush(int64_t handle) { binding_for(handle)->channel->wait(); }
@@ -226,8 +143,11 @@ Tensor bound_sample_weight_gradient(int64_t handle, Tensor grad, Tensor indices,
 std::tuple<Tensor, Tensor> bound_winners(int64_t handle, Tensor indices, Tensor offsets,
                                          OptionalTensor sample_weights, Numbers batch_sizes) {
   const auto binding = binding_for(handle);
-  return look_up_winners(*binding->tables, *binding->channel,
-                         {indices, offsets, sample_weights, batch_sizes}, binding->counter(2));
+  const TableSet& set = *binding->tables;
+  Lookup lookup(set, {indices, offsets, sample_weights, batch_sizes});
+  Tensor winners = lookup.allocate_winners(set), output = lookup.allocate_output(set);
+  binding->channel->forward(set, lookup.batch, binding->counter(2));
+  return {output, winners};
 }
 
 void bound_update(int64_t handle, Tensors lookups, OptionalList<OptionalTensor> sample_weights,
@@ -267,7 +187,7 @@ void add_gradient(Tensors targets, Numbers padding_idx, Tensors lookups,
                   OptionalList<Numbers> features, OptionalList<OptionalTensor> winners,
                   OptionalTensor scales) {
   const auto set = std::make_shared<TableSet>(
-      registry().library,
+      registry::library(),
       TableArguments{std::move(targets), Tensors{}, {}, padding_idx, {}, {}, {}});
   Update update = start_sums(set, {lookups, sample_weights, batch_sizes, features, winners, {}});
   Channel& channel = public_channel(*set);
@@ -279,8 +199,8 @@ Tensor norms(Numbers rows, Numbers dims, Numbers padding_idx, Tensors lookups,
              OptionalList<OptionalTensor> sample_weights, OptionalList<Numbers> batch_sizes,
              OptionalList<Numbers> features, OptionalList<OptionalTensor> winners, double order) {
   if (lookups.empty() || !(order > 0)) refuse("a norm needs a lookup, and a positive order");
-  const auto set = std::make_shared<TableSet>(registry().library, device_of(lookups[0]), rows, dims,
-                                              padding_idx);
+  const auto set = std::make_shared<TableSet>(registry::library(), device_of(lookups[0]), rows,
+                                              dims, padding_idx);
   const Update update =
       start_sums(set, {lookups, sample_weights, batch_sizes, features, winners, {}});
   Tensor result = allocate({int64_t(rows.size())}, Dtype::kFloat32, set->device);
@@ -339,7 +259,7 @@ constexpr Op kOps[] = {
 
 void implement(const char* dispatch_key, bool takes_tensors) {
   TorchLibraryHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_library_init_impl(registry().library.name_space, dispatch_key,
+  TORCH_ERROR_CODE_CHECK(aoti_torch_library_init_impl(registry::library().name_space, dispatch_key,
                                                       __FILE__, __LINE__, &handle));
   for (const Op& op : kOps) {
     if (op.takes_tensors != takes_tensors) continue;
@@ -351,19 +271,13 @@ void implement(const char* dispatch_key, bool takes_tensors) {
 }  // namespace
 
 Registration::Registration(const Library& library, std::initializer_list<Target> targets) {
-  registry().library = library;
-  const auto unlock = [] { registry().mutex.unlock(); };  // so that no child inherits it locked
-  pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
+  registry::start(library, targets);
   TorchLibraryHandle handle;
   // Fails if a copy of this library is loaded already. That one then serves.
   if (aoti_torch_library_init_def(library.name_space, __FILE__, __LINE__, &handle)) return;
   for (const Op& op : kOps) TORCH_ERROR_CODE_CHECK(aoti_torch_library_def(handle, op.schema));
   implement("CompositeExplicitAutograd", false);
-  for (const Target& target : targets) {
-    (std::strcmp(target.dispatch_key, "CPU") == 0 ? registry().cpu : registry().cuda) =
-        target.backend;
-    implement(target.dispatch_key, true);
-  }
+  for (const Target& target : targets) implement(target.dispatch_key, true);
 }
 
 }  // namespace tbegen

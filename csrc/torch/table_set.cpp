@@ -223,13 +223,14 @@ TableSet::TableSet(const Library& library, Device device, const Numbers& rows, c
 bool TableSet::is_current() const {
   for (size_t t = 0; t < tables.size(); ++t) {
     const Tensor& weight = arguments.weights[t];
+    const Encoding& encoding = tables[t].encoding;
     if (weight.data_ptr() != tables[t].weight || !weight.is_contiguous() ||
-        weight.size(0) != tables[t].rows)
+        weight.size(0) != (encoding.remapping ? encoding.stored_rows : tables[t].rows))
       return false;
     if (tables[t].ids.keys && arguments.row_keys[t].data_ptr() != tables[t].ids.keys) return false;
     const int64_t* const count = tables[t].clock.count;
     if (count && arguments.steps[t].data_ptr() != count) return false;
-    const void* const remapping = tables[t].encoding.remapping;
+    const void* const remapping = encoding.remapping;
     if (remapping && arguments.encoding.remappings[t].data_ptr() != remapping) return false;
     for (int s = 0; arguments.state && s < library.state_count; ++s) {
       const Tensor& state = (*arguments.state)[t * library.state_count + s];

@@ -59,7 +59,7 @@ Tensor allocate(const Shape& shape, Dtype dtype, Device device) {
   Shape strides(shape.size(), 1);
   for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];
   const int32_t code = kDtypes[int(dtype)].code();
-  const size_t bytes = size_t(shape[0]) * strides[0] * size_of(dtype);
+  const size_t bytes = size_t(shape.empty() ? 1 : shape[0] * strides[0]) * size_of(dtype);
   AtenTensorHandle handle =
       device.is_cpu() ? allocate_recycled(shape, strides, code, bytes) : nullptr;
   if (!handle && aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), code,

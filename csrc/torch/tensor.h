@@ -31,7 +31,6 @@ bool storage_covers(const Tensor&);
 // False for some tensors from torch.frombuffer.
 bool is_aligned(const Tensor&);
 
-// `shape` has at least one dimension.
 Tensor allocate(const Shape&, Dtype, Device);
 Tensor contiguous_copy(const Tensor&);
 

@@ -12,6 +12,32 @@ const float* hold_floats(Update& update, const char* name, const Tensor& tensor,
   return static_cast<const float*>(update.tensors.back().data_ptr());
 }
 
+void find_winners(Lookup& lookup, const TableSet& set, Channel& channel) {
+  const Tensor unused = lookup.allocate_output(set);
+  lookup.allocate_winners(set);
+  const int64_t ticket = std::exchange(lookup.batch.ticket, 0);
+  channel.forward(set, lookup.batch, nullptr);
+  lookup.batch.ticket = ticket;
+}
+
+const Batch& add_batch(Update& update, Channel& channel, const BatchArguments& arguments,
+                       const Tensor& grad, const OptionalTensor& winners) {
+  const TableSet& set = *update.tables;
+  const Copies copies = channel.update_copies();
+  Lookup lookup(set, arguments, copies);
+  if (winners) {
+    lookup.set_winners(set, *winners);
+  } else if (set.library.pooling == Pooling::kMax) {
+    if (!arguments.features.empty() || !set.library.has_optimizer) {
+      refuse("the tables that this max pooling read are not at hand; pass its winners");
+    }
+    find_winners(lookup, set, channel);
+  }
+  lookup.set_gradient(set, grad, copies);
+  update.tensors.insert(update.tensors.end(), lookup.tensors.begin(), lookup.tensors.end());
+  return update.step.batches.emplace_back(std::move(lookup.batch));
+}
+
 }  // namespace
 
 Update start_update(std::shared_ptr<const TableSet> tables, const std::vector<double>& values) {
@@ -30,32 +56,10 @@ Update start_update(std::shared_ptr<const TableSet> tables, const std::vector<do
   return update;
 }
 
-void add_batch(Update& update, Channel& channel, const BatchArguments& arguments,
-               const Tensor& grad, const OptionalTensor& winners) {
-  const TableSet& set = *update.tables;
-  const Copies copies = channel.update_copies();
-  Lookup lookup(set, arguments, copies);
-  if (winners) {
-    lookup.set_winners(set, *winners);
-  } else if (set.library.pooling == Pooling::kMax) {
-    if (!arguments.features.empty()) refuse("a lookup of other tables must bring its winners");
-    const Tensor unused = lookup.allocate_output(set);
-    lookup.allocate_winners(set);
-    const int64_t ticket = std::exchange(lookup.batch.ticket, 0);
-    channel.forward(set, lookup.batch, nullptr);
-    lookup.batch.ticket = ticket;
-  }
-  lookup.set_gradient(set, grad, copies);
-  update.step.batches.push_back(std::move(lookup.batch));
-  update.tensors.insert(update.tensors.end(), lookup.tensors.begin(), lookup.tensors.end());
-  int64_t ids = 0, bags = 0;
-  for (const Batch& batch : update.step.batches) ids += batch.ids, bags += batch.bags;
-  if (ids > kMaxIds || bags > kMaxIds)
-    refuse("one step may have ", kMaxIds, " ids or bags at most");
-}
-
 void add_batches(Update& update, Channel& channel, const LookupLists& lists) {
   const Tensors& tensors = lists.tensors;
+  int64_t ids = 0, bags = 0;
+  update.step.batches.reserve(tensors.size() / 3);
   for (size_t i = 0; i < tensors.size() / 3; ++i) {
     const BatchArguments arguments{
         tensors[3 * i + 1],
@@ -64,8 +68,11 @@ void add_batches(Update& update, Channel& channel, const LookupLists& lists) {
         lists.batch_sizes ? lists.batch_sizes->at(i) : Numbers{},
         lists.tickets ? lists.tickets->at(i) : 0,
         lists.features ? lists.features->at(i) : Numbers{}};
-    add_batch(update, channel, arguments, tensors[3 * i],
-              lists.winners ? lists.winners->at(i) : std::nullopt);
+    const Batch& batch = add_batch(update, channel, arguments, tensors[3 * i],
+                                   lists.winners ? lists.winners->at(i) : std::nullopt);
+    if ((ids += batch.ids) > kMaxIds || (bags += batch.bags) > kMaxIds) {
+      refuse("one step may have ", kMaxIds, " ids or bags at most");
+    }
   }
 }
 

@@ -22,9 +22,7 @@ struct LookupLists {
 
 Update start_update(std::shared_ptr<const TableSet>, const std::vector<double>& hyperparameters);
 
-// For max pooling without `winners`, this looks the batch up again to find them.
-void add_batch(Update&, Channel&, const BatchArguments&, const Tensor& grad,
-               const OptionalTensor& winners);
+// Call once. For max pooling without `winners`, this looks a batch up again to find them.
 void add_batches(Update&, Channel&, const LookupLists&);
 
 void set_scaling(Update&, const Channel&, const OptionalTensor& scales, const OptionalTensor& skip);

@@ -17,8 +17,9 @@ void run_on_threads(int count, void (*body)(void*, int), void* context) {
 
 uint32_t largest = 0;
 
-void update(const UpdateArgs& args) {
-  largest = std::max(largest, args.repeats ? args.rows[args.count - 1].source() : args.count);
+uint32_t update(const UpdateArgs&, const RowList& list) {
+  largest = std::max(largest, list.repeats ? list.rows[list.count - 1].source() : list.count);
+  return kNoRow;
 }
 
 void sum_each_slice(const Gradients&, const Entry*, uint32_t count, float* sums) {
@@ -50,7 +51,7 @@ int main(int, char** arguments) {
   tables[0].rows = std::stoul(arguments[1]);
   tables[0].padding = kNoRow;
   tables[0].dim = 1;
-  const cpu::WidthKernels width{nullptr, nullptr, cpu::update, cpu::sum_each_slice};
+  const cpu::WidthKernels width{nullptr, nullptr, cpu::update, cpu::sum_each_slice, nullptr};
   const cpu::Kernels kernels{&width, [](const double*, double, void*) {}, 0, 0};
   cpu::Workspace workspace;
   cpu::run_update({Library{}, kernels, tables, {}}, {{batch}, {}, {false}, {}}, workspace);

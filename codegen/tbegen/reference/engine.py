@@ -93,7 +93,7 @@ class ReferenceEngine:
         for table, count in enumerate(storage.table_steps):
             count.add_(table not in step.frozen)
         if refused:
-            table, row = refused[0]
+            table, row = min(refused)
             raise FloatingPointError(
                 f"a gradient is not finite: that of id {row} of table "
                 f"{storage.tables[table].name!r}. Such rows kept their weights and state, and the "
