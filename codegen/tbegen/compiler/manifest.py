@@ -40,13 +40,18 @@ class Manifest:
         digest = hashlib.sha256(self.to_json().encode()).hexdigest()[:12]
         return "_".join(["tbegen", *words, digest]).lower()
 
-    def serves(self, wanted: "Manifest") -> bool:
-        """Whether this library does everything that the `wanted` one would."""
+    def serves(self, wanted: "Manifest", sums: bool = False) -> bool:
+        """Whether this library does everything that the `wanted` one would.
+
+        Any library has the lookup. Only one without an optimizer has the `sums` of gradients.
+        """
         has, needs = self.signature, wanted.signature
         sets = ("dims", "targets")
         if self.interface != wanted.interface or any(set(needs[k]) - set(has[k]) for k in sets):
             return False
         if not wanted._formats() <= self._formats():
+            return False
+        if sums and has["optimizer"] is not None:
             return False
         if needs["optimizer"] is None:
             return all(has[key] == needs[key] for key in _LOOKUP_FIELDS)

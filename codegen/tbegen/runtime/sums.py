@@ -23,7 +23,7 @@ def norms(
     if backend == "reference":
         return reference.gradient_norms(plan.signature, tables, lookups, order)
     shapes = [table.rows for table in tables], [table.dim for table in tables]
-    op = library_for(plan).ops._norms
+    op = library_for(plan, sums=True).ops._norms
     result: Tensor = call(op, *shapes, padding_rows(tables), *lookup_lists(lookups), order)
     return result
 
@@ -41,5 +41,5 @@ def add_gradient(
         reference.add_gradient(plan.signature, tables, lookups, targets, scales)
         return
     torch_private.increment_versions(targets)
-    op = library_for(plan).ops._add_gradient
+    op = library_for(plan, sums=True).ops._add_gradient
     call(op, list(targets), padding_rows(tables), *lookup_lists(lookups), scales)

@@ -36,8 +36,8 @@ class Built:
     def log(self) -> str:
         return self.path.with_name(LOG).read_text(encoding="utf-8", errors="replace")
 
-    def serves(self, manifest: Manifest, settings: Settings) -> bool:
-        return self.settings.covers(settings) and self.manifest.serves(manifest)
+    def serves(self, manifest: Manifest, settings: Settings, sums: bool = False) -> bool:
+        return self.settings.covers(settings) and self.manifest.serves(manifest, sums)
 
 
 def build(plan: Plan) -> Built:
@@ -58,7 +58,7 @@ def build(plan: Plan) -> Built:
         return _intact(cache, folder) or _compile(cache, plan, settings, folder)
 
 
-def find_or_build(plan: Plan) -> Built:
+def find_or_build(plan: Plan, sums: bool = False) -> Built:
     """Like `build`, but any cached library that serves the plan will do.
 
     One that is tuned otherwise gives the same bits, so it is used where none can be built.
@@ -70,7 +70,7 @@ def find_or_build(plan: Plan) -> Built:
         return built
     stand_in = None
     for other in filter(None, map(_described, cache.entries(folder.parent))):
-        if other.serves(wanted, settings) and cache.intact(other.path.parent):
+        if other.serves(wanted, settings, sums) and cache.intact(other.path.parent):
             if other.manifest.is_tuned_as(wanted):
                 return other
             stand_in = other

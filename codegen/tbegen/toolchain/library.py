@@ -60,17 +60,17 @@ def load(path: str | os.PathLike[str]) -> Library:
         return library
 
 
-def library_for(plan: Plan) -> Library:
+def library_for(plan: Plan, sums: bool = False) -> Library:
     """A library that serves `plan`: a loaded one, else a cached one, else a new one."""
     with _lock:
         for library in _chosen:
-            if library.manifest.serves(plan.manifest):
+            if library.manifest.serves(plan.manifest, sums):
                 return library
         settings = Settings.current(plan.signature.targets)
         for built in _from_cache:
-            if built.serves(plan.manifest, settings):
+            if built.serves(plan.manifest, settings, sums):
                 return _by_namespace[built.manifest.namespace]
-    built = find_or_build(plan)  # outside the lock, so that other threads need not wait for it
+    built = find_or_build(plan, sums)  # outside the lock, so that other threads need not wait
     with _lock:
         library = _load(built.path)
         _from_cache.append(built)
