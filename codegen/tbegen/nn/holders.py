@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.runtime import memory
+from tbegen.errors import TrainingError
+from tbegen.runtime import memory, torch_private
 from tbegen.spec import Table
 
 
@@ -15,6 +16,7 @@ class Link:
 
     def __init__(self) -> None:
         self.has_changed = False
+        self.is_fused = False
         self.follow: Callable[[], None] = _nothing
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,6 +41,9 @@ class Holder(torch.nn.Module):
         if name in vars(self).get("held", ()):
             self.link.follow()
             return self.held[name]
+        if name.startswith("__") and torch_private.is_wrapper_registry(name):
+            # Under FSDP, an update would go to a gathered copy, which is then thrown away.
+            return torch_private.WRAPPED if self.link.is_fused else None
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -76,6 +81,14 @@ class TablePart(Part):
         self.weight = torch.nn.Parameter(weight)
         self.state = Part(link, {})
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if self.is_fused and hasattr(param, "device_mesh"):
+            raise TrainingError(
+                "a table that updates inside backward cannot be a DTensor; leave it out of what "
+                "is sharded, or use tbegen.distributed.ShardedEmbedding or optimizer=None"
+            )
+        super().register_parameter(name, param)
+
     def reset_parameters(self) -> None:
         memory.initialise_weight(self.weight.detach(), self.table)
 
@@ -84,8 +97,8 @@ class SparseTablePart(TablePart, torch.nn.Embedding):
     """DistributedDataParallel expects sparse gradients only from an `nn.Embedding`."""
 
     def __init__(self, link: Link, table: Table, weight: Tensor, is_fused: bool) -> None:
-        torch.nn.Embedding.__init__(self, table.rows, table.dim, sparse=True, _weight=weight)
         self.link, self.held, self.table, self.is_fused = link, {}, table, is_fused
+        torch.nn.Embedding.__init__(self, table.rows, table.dim, sparse=True, _weight=weight)
         self.state = Part(link, {})
 
 

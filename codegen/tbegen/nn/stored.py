@@ -118,7 +118,7 @@ class StoredTables(TableModule, Holder):
             part.held = {"frozen_steps": count}
         version = torch.full_like(storage.step, checkpoint.VERSION)
         self.held = {"step": storage.step, "seed": storage.seed, "version": version}
-        self.link.has_changed = False
+        self.link.has_changed, self.link.is_fused = False, self.optimizer is not None
         storage = attrs.evolve(storage, weights=[part.weight for part in self._parts])
 
         self._parameter_dicts = [torch_private.parameters_of(part) for part in self._parts]

@@ -10,7 +10,7 @@ from torch import Tensor
 from tbegen.engine import Batch, Lookup, Rule, Step
 from tbegen.runtime import torch_private, traced
 from tbegen.runtime.group import TableGroup
-from tbegen.runtime.replication import refuse_replication
+from tbegen.runtime.replication import is_replicated, refuse_replication
 from tbegen.runtime.scaling import Scaling, is_float16_autocast
 from tbegen.runtime.stepping import Stamp, Stepper
 
@@ -100,7 +100,9 @@ class FusedLookup:
         anchor = self.stepper.anchor if torch.is_grad_enabled() else None
         is_float16 = is_float16_autocast(self._device_type)
         output: Tensor
-        output, _ = traced.fused_lookup(anchor, self.handle, *batch, self.layout, is_float16)
+        output, _ = traced.fused_lookup(
+            anchor, self.handle, *batch, self.layout, is_float16, is_replicated()
+        )
         return output
 
     def share_with_program(self) -> None:
@@ -108,13 +110,15 @@ class FusedLookup:
         self._updater.is_exported = True
         self.group.wait()
 
-    def forward(self, batch: Batch, is_float16: bool | None = None) -> tuple[Tensor, Stamp]:
-        """A lookup that may train. `is_float16` says whether it was traced under that autocast."""
+    def forward(
+        self, batch: Batch, is_float16: bool | None = None, is_replica: bool = False
+    ) -> tuple[Tensor, Stamp]:
+        """A lookup that may train. The flags tell of an autocast or a wrapper in its trace."""
         updater = self._updater
         frozen = frozenset(updater.frozen())
         if len(frozen) < len(self.group.storage.tables):
             if updater.agree is None:
-                refuse_replication()
+                refuse_replication(is_replica)
             if is_float16_autocast(self._device_type) if is_float16 is None else is_float16:
                 updater.schedule.scaling.require_scaler()
         # A recomputation's backward brings the first lookup's ticket.

@@ -1,10 +1,12 @@
 """The private names of torch that tbegen cannot do without, each with its reason."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 # Nothing public tells one running backward from another, or runs code when it has succeeded.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -50,6 +52,93 @@ def caller_is_strict() -> bool:
     while frame and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
         frame = frame.f_back
     return bool(frame and frame.f_locals["strict"])
+
+
+def running_ddp_ranks() -> int:
+    """Only this says that DDP or `replicate` is in its forward. It is 0 if neither is."""
+    ddp = DistributedDataParallel._active_ddp_module
+    return 0 if ddp is None else ddp.process_group.size()
+
+
+def running_fsdp2_ranks() -> int:
+    """Likewise. A root may have no parameters, and so no mesh, of its own."""
+    sizes = [
+        group.mesh_info.mesh.size()
+        for running in _running_fsdp2_states()
+        for state in running._state_ctx.all_states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if group is not None
+    ]
+    return max(sizes, default=0)
+
+
+def abandon_forward() -> None:
+    """`replicate` and FSDP2 miss an exception, and would seem to be in their forward for ever."""
+    DistributedDataParallel._active_ddp_module = None
+    for state in _running_fsdp2_states():
+        state._training_state = type(state._training_state).IDLE
+
+
+def _running_fsdp2_states() -> list[Any]:
+    if (fsdp := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")) is None:
+        return []
+    references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()
+    return [
+        state
+        for state in [reference() for reference in references]
+        if isinstance(state, fsdp.FSDPState) and state._training_state.name == "FORWARD"
+    ]
+
+
+def is_wrapper_registry(attribute: str) -> bool:
+    """FSDP, FSDP2 and `replicate` leave a module alone if this attribute of it is `WRAPPED`.
+
+    Their public ways to ignore one are arguments, which a module cannot pass for itself.
+    """
+    contract = sys.modules.get("torch.distributed._composable.contract")
+    return contract is not None and attribute == contract.REGISTRY_KEY
+
+
+WRAPPED = dict.fromkeys(("replicate", "fully_shard"))
+
+
+def is_fsdp1(module: torch.nn.Module, child: str) -> bool:
+    """Whether `module` is FSDP, and `child` its name for the model. The import takes a second."""
+    fsdp = sys.modules.get("torch.distributed.fsdp") if child == "_fsdp_wrapped_module" else None
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
+def fsdp1_ranks(wrapper: Any) -> int:
+    """Under hybrid sharding, `world_size` leaves out the replicas."""
+    replicas = getattr(wrapper, "_inter_node_pg", None)
+    return int(wrapper.world_size * (1 if replicas is None else replicas.size()))
+
+
+def has_python_reducer(ddp: Any) -> bool:
+    """Such a DDP is compiled whole, and runs none of its usual code around the model."""
+    return bool(ddp._use_python_reducer)
+
+
+def exempt_from_ddp_casts(parameter: Any) -> None:
+    """DDP's own mixed precision does not read `parameters_to_ignore`."""
+    parameter._ddp_ignored = True
+
+
+def choose_reduced(ddp: Any, choose: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> None:
+    """Let `choose` change the parameters that a DDP under construction will reduce.
+
+    Unlike those that DDP is told to ignore, the ones left out are still compared and broadcast.
+    """
+
+    def build(parameters: list[Any], sparse: list[bool], names: dict[int, str], *rest: Any) -> None:
+        del ddp._ddp_init_helper
+        places = {parameter: place for place, parameter in enumerate(parameters)}
+        chosen = choose(parameters)
+        sparse = [each in places and sparse[places[each]] for each in chosen]
+        names = {i: names.get(places.get(each, -1), "tbegen") for i, each in enumerate(chosen)}
+        ddp._ddp_init_helper(chosen, sparse, names, *rest)
+
+    ddp._ddp_init_helper = build
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:

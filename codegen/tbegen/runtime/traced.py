@@ -86,13 +86,14 @@ def fused_lookup(
     batch_sizes: Sequence[int],
     layout: str,
     is_float16_autocast: bool,
+    is_replica: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and a stamp of the rows that it read. `anchor` is None when gradients are off."""
     fused, batch = _lookups[int(handle)], Batch(indices, offsets, per_sample_weights, batch_sizes)
     fused.before_traced_lookup()
     if anchor is None:
         return fused.group.lookup(batch), torch.tensor(fused.group.version, device="cpu")
-    output, seen = fused.forward(batch, is_float16_autocast)
+    output, seen = fused.forward(batch, is_float16_autocast, is_replica)
     stamp = torch.tensor(seen.version, device="cpu")
     _stamps[stamp.untyped_storage()] = seen
     return output, stamp
@@ -155,14 +156,14 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Any, ...]:
     if ctx.needs_input_grad[4]:
         weights_grad = sample_weight_gradient(handle, stamp, grad, *tensors, ctx.batch_sizes)
     anchor_grad = stash(handle, stamp, grad, *tensors, ctx.batch_sizes, next(_serials))
-    return anchor_grad, None, None, None, weights_grad, None, None, None
+    return anchor_grad, None, None, None, weights_grad, None, None, None, None
 
 
 lookup.register_fake(
     lambda _, ids, offsets, __, sizes, layout: _fake_output(ids, offsets, sizes, layout)
 )
 fused_lookup.register_fake(
-    lambda _, handle, ids, offsets, __, sizes, layout, ___: (
+    lambda _, handle, ids, offsets, __, sizes, layout, *___: (
         _fake_output(ids, offsets, sizes, layout),
         torch.empty_like(handle),
     )
