@@ -10,7 +10,7 @@ constexpr int64_t kNoId = -2;  // not kPrunedId, which counts in a mean
 TBEGEN_INLINE void report(const FaultSink& sink, Fault* fault, int table, int64_t position,
                           int64_t value, int64_t limit) {
   if (sink.dropped) atomicExch(sink.dropped, 1);
-  if (sink.is_silent || atomicCAS(&fault->claimed, 0, 1) != 0) return;
+  if (atomicCAS(&fault->claimed, 0, 1) != 0) return;
   fault->table = table;
   fault->position = position;
   fault->value = value;

@@ -36,7 +36,7 @@ BatchArgs describe(const Context& context, const Batch& batch, const Segment* ow
           batch.sample_weights,
           batch.values,
           batch.winners,
-          batch.value_count,
+          batch.ids ? batch.value_count / batch.ids : 0,
           int(batch.ids),
           int(batch.bags),
           context.descriptors.tables,

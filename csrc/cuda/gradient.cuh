@@ -42,6 +42,8 @@ struct Gradient {
   // The tuning counts rows of up to 16 bytes a lane.
   static constexpr int kInFlight =
       greater(Config::CudaTuning::kUpdateRows * (Aligned ? 4 : 2) / greater(kWords, 4), 1);
+  // There, no table's row takes registers.
+  static constexpr int kInFlightInSlice = kIsMax ? kInFlight + 1 : 2 * kInFlight;
 
   const typename Config::Output* columns;
   const int32_t* winners;  // of those columns
@@ -175,7 +177,7 @@ TBEGEN_INLINE bool sum_slice(const UpdateArgs& args, const Slice& slice, int wid
     float* const row = slices == 1 ? staging_row(args) : partial_sum(args, slice, slice.number);
     sum_over_groups<W, Access::kBetweenBlocks>(row, [&](int column) {
       return with_gradient<Config, W>(args, slice.table, column, [&](auto gradient) {
-        constexpr int kInFlight = lesser(2 * decltype(gradient)::kInFlight, kSlice / kGroups);
+        constexpr int kInFlight = lesser(decltype(gradient)::kInFlightInSlice, kSlice / kGroups);
         return gradient.template sum<kGroups, kInFlight>(staged.sources[W::group_in_warp()],
                                                          staged.sources, staged.scales,
                                                          W::group_in_warp(), count);

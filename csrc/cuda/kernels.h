@@ -39,7 +39,6 @@ struct FaultSink {
   Rank* refused;   // there too: the first table with a refused row, then each table's first id
   int* host_flag;  // in mapped host memory, where the host sees it without synchronising
   int* dropped;    // set to cancel the update that is being planned; otherwise null
-  bool is_silent;  // whether that is all that a bad batch does
 };
 
 struct DeviceTable {
@@ -61,7 +60,7 @@ struct BatchArgs {
   const float* sample_weights;
   void* values;
   int32_t* winners;
-  int64_t value_count;
+  int64_t unpooled_dim;  // without pooling, the width of all its features
   int ids;
   int bags;
   const DeviceTable* tables;
@@ -102,9 +101,10 @@ struct Slice {
 // Zeroed when a step's plan begins.
 struct StepState {
   int dropped;
-  int runs, slices;  // the lengths of the lists
-  int taken;         // the pieces of work handed out, after each warp's first
-  int skipped;       // apart from `dropped`, which the plan may still be reading when this is set
+  int runs, slices;   // the lengths of the lists
+  int taken;          // the pieces of work handed out, after each warp's first
+  int skipped;        // apart from `dropped`, which the plan may still be reading when this is set
+  Faults unreported;  // those of batches that their lookups have checked
 };
 
 struct BeginStepArgs {

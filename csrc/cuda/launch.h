@@ -51,6 +51,7 @@ inline void check(cudaError_t status, const char* what) {
 struct Grid {
   int64_t blocks;
   int threads = kBlock;
+  int layers = 1;  // along y
 };
 
 inline Grid grid_of_warps(int64_t warps) { return {ceil_div<int64_t>(warps, kWarpsPerBlock)}; }
@@ -61,7 +62,7 @@ void launch(const char* what, void (*kernel)(Parameters...), Grid grid, cudaStre
             const Arguments&... arguments) {
   if (grid.blocks > INT32_MAX) refuse("the batch is too large to ", what, "; split it");
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(unsigned(std::max<int64_t>(grid.blocks, 1)));
+  config.gridDim = dim3(unsigned(std::max<int64_t>(grid.blocks, 1)), grid.layers);
   config.blockDim = dim3(grid.threads);
   config.stream = stream;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), what);

@@ -37,16 +37,19 @@ void Plan::place(Carver& carver) {
   work_.arrivals = carver.take<int>(ids / kSlice + 1);
 }
 
-void Plan::list(const Context& context, const std::vector<BatchArgs>& batches) const {
+void Plan::list(const Context& context, const Listing& listing) const {
   check(cudaMemsetAsync(work_.state, 0, sizeof(StepState), context.stream), "begin a plan");
+  FaultSink sink = context.sink;
+  sink.dropped = &work_.state->dropped;
+  if (listing.was_checked) sink.faults = &work_.state->unreported, sink.host_flag = sink.dropped;
+  std::vector<Collected> collected;
   int first_entry = 0;
-  int64_t first_source = 0;
-  for (BatchArgs batch : batches) {
-    batch.sink.dropped = &work_.state->dropped;
-    launch_collect(context, batch, entries_, first_entry, uint32_t(first_source));
+  for (const BatchArgs& batch : listing.batches) {
+    collected.push_back({batch, first_entry, listing.starts[collected.size()]});
+    collected.back().batch.sink = sink;
     first_entry += batch.ids;
-    first_source += gradient_room(batch.value_count);
   }
+  launch_collect(context, collected, entries_);
 }
 
 void Plan::sort(cudaStream_t stream) const {

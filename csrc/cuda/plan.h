@@ -54,10 +54,12 @@ class Carver {
   size_t bytes_ = 0;
 };
 
-// Sources are 32-bit offsets from one pointer, so several gradients are put side by side, each
-// taking this many numbers.
-inline int64_t gradient_room(int64_t value_count) { return ceil_div<int64_t>(value_count, 8) * 8; }
-constexpr int64_t kMaxGradient = UINT32_MAX;
+// The batches of a plan.
+struct Listing {
+  std::vector<BatchArgs> batches;
+  std::vector<uint32_t> starts;  // as in `Sources`
+  bool was_checked = false;      // if so, a bad batch drops the step and reports nothing
+};
 
 class Plan {
  public:
@@ -67,7 +69,7 @@ class Plan {
 
   // Checks the batches and lists their ids, on the context's stream. Nothing after this reads the
   // caller's ids.
-  void list(const Context&, const std::vector<BatchArgs>&) const;
+  void list(const Context&, const Listing&) const;
 
   void sort(cudaStream_t) const;
 
@@ -87,9 +89,15 @@ class Plan {
   Work work_{};
 };
 
+// A batch, where its ids go among a step's, and where its gradient starts.
+struct Collected {
+  BatchArgs batch;
+  int first_entry;
+  uint32_t first_source;
+};
+
 // The kernels, which are the same for every signature.
-void launch_collect(const Context&, const BatchArgs&, const Entries&, int first_entry,
-                    uint32_t first_source);
+void launch_collect(const Context&, const std::vector<Collected>&, const Entries&);
 void launch_find_runs(cudaStream_t, const Descriptors&, const Entries&, Keys sorted, const Work&);
 
 }  // namespace tbegen::cuda

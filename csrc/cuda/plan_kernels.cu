@@ -4,16 +4,20 @@
 namespace tbegen::cuda {
 namespace {
 
-// Where one batch's ids go among a step's, and where its gradient starts.
-struct Target {
-  Entries entries;
-  int first_entry;
-  uint32_t first_source;
+// One launch lists this many batches, a layer of its grid for each. A step of one has its own
+// kernels, whose arguments are small and at fixed places.
+constexpr int kMostLayers = 20;
+
+template <int Count>
+struct Layers {
+  Collected at[Count];
+
+  TBEGEN_INLINE const Collected& mine() const { return at[Count == 1 ? 0 : blockIdx.y]; }
 };
 
-TBEGEN_INLINE void record(const BatchArgs& args, const Target& target, int table, int position,
+TBEGEN_INLINE void record(const Collected& target, const Entries& entries, int table, int position,
                           int64_t id, int64_t value_offset, float share) {
-  const Entries& entries = target.entries;
+  const BatchArgs& args = target.batch;
   const int entry = target.first_entry + position;
   const uint32_t source = target.first_source + uint32_t(value_offset);
   const bool counts = table != kNoTable && has_row(args.tables[table], id);
@@ -26,8 +30,10 @@ TBEGEN_INLINE void record(const BatchArgs& args, const Target& target, int table
 }
 
 // Each lane takes one id at a time, and finds its bag among the offsets that the lanes hold.
+template <int Count>
 __global__ void __launch_bounds__(kBlock, 1)
-    collect_bags(const __grid_constant__ BatchArgs args, Target target, Pooling pooling) {
+    collect_bags(const __grid_constant__ Layers<Count> layers, Entries entries, Pooling pooling) {
+  const BatchArgs& args = layers.mine().batch;
   each_bags(args, warp_in_grid(), [&](const Bags& bags) {
     const int begin = __shfl_sync(kWholeWarp, bags.ids.begin, 0);
     const int end = __shfl_sync(kWholeWarp, bags.ids.end, kWarp - 1);
@@ -54,18 +60,22 @@ __global__ void __launch_bounds__(kBlock, 1)
       }
       const float share = __shfl_sync(kWholeWarp, my_share, bag);
       if (position >= end) continue;
-      record(args, target, bags.table, position, id, bags.value_offset + bag * bags.value_stride,
+      record(layers.mine(), entries, bags.table, position, id,
+             bags.value_offset + bag * bags.value_stride,
              pooling == Pooling::kMax ? bit_cast<float>(position) : share);
     }
   });
   check_offsets(args);
 }
 
+template <int Count>
 __global__ void __launch_bounds__(kBlock, 1)
-    collect_ids(const __grid_constant__ BatchArgs args, Target target, int64_t dim) {
+    collect_ids(const __grid_constant__ Layers<Count> layers, Entries entries) {
+  const BatchArgs& args = layers.mine().batch;
   if (const int64_t position = thread_in_grid(); position < args.ids) {
     const int64_t id = args.indices[position];
-    record(args, target, table_at(args, int(position)), int(position), id, position * dim, 1.f);
+    record(layers.mine(), entries, table_at(args, int(position)), int(position), id,
+           position * args.unpooled_dim, 1.f);
   }
   check_offsets(args);
 }
@@ -143,19 +153,33 @@ __global__ void __launch_bounds__(kFindWarps* kWarp, 1)
   }
 }
 
+template <int Count>
+void collect_in_layers(const Context& context, const std::vector<Collected>& batches,
+                       const Entries& entries) {
+  const Pooling pooling = context.library.pooling;
+  for (size_t first = 0; first < batches.size(); first += Count) {
+    Layers<Count> layers{};
+    Grid grid{0, kBlock, int(std::min<size_t>(Count, batches.size() - first))};
+    for (int layer = 0; layer < grid.layers; ++layer) {
+      const BatchArgs& batch = (layers.at[layer] = batches[first + layer]).batch;
+      const Grid own =
+          pooling == Pooling::kNone ? grid_of_threads(batch.ids) : grid_of_warps(batch.shares);
+      grid.blocks = std::max(grid.blocks, own.blocks);
+    }
+    if (pooling == Pooling::kNone) {
+      launch("list ids", collect_ids<Count>, grid, context.stream, layers, entries);
+    } else {
+      launch("list ids", collect_bags<Count>, grid, context.stream, layers, entries, pooling);
+    }
+  }
+}
+
 }  // namespace
 
-void launch_collect(const Context& context, const BatchArgs& batch, const Entries& entries,
-                    int first_entry, uint32_t first_source) {
-  const Target target{entries, first_entry, first_source};
-  const Pooling pooling = context.library.pooling;
-  if (pooling == Pooling::kNone) {
-    launch("list ids", collect_ids, grid_of_threads(batch.ids), context.stream, batch, target,
-           batch.ids ? batch.value_count / batch.ids : 0);
-  } else {
-    launch("list ids", collect_bags, grid_of_warps(batch.shares), context.stream, batch, target,
-           pooling);
-  }
+void launch_collect(const Context& context, const std::vector<Collected>& batches,
+                    const Entries& entries) {
+  batches.size() == 1 ? collect_in_layers<1>(context, batches, entries)
+                      : collect_in_layers<kMostLayers>(context, batches, entries);
 }
 
 void launch_find_runs(cudaStream_t stream, const Descriptors& descriptors, const Entries& entries,

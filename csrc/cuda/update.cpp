@@ -7,22 +7,6 @@ namespace {
 
 constexpr int64_t kMostStagingFloats = 16 << 20;
 
-// Copies one array of each batch to where the plan's sources expect it.
-template <class T>
-const T* side_by_side(const Context& context, const Step& step, T* Batch::* array, size_t item,
-                      int64_t total) {
-  void* const memory = context.allocate(total * item);
-  char* to = static_cast<char*>(memory);
-  for (const Batch& batch : step.batches) {
-    if (batch.value_count == 0) continue;
-    check(cudaMemcpyAsync(to, batch.*array, batch.value_count * item, cudaMemcpyDeviceToDevice,
-                          context.stream),
-          "copy a gradient");
-    to += gradient_room(batch.value_count) * item;
-  }
-  return static_cast<const T*>(memory);
-}
-
 }  // namespace
 
 UpdateLaunch::UpdateLaunch(const Context& context, const std::vector<BatchArgs>& batches)
@@ -50,12 +34,13 @@ void UpdateLaunch::place(Carver& carver) {
 }
 
 void UpdateLaunch::begin(const Context& context, const std::vector<Table>& tables, const Step& step,
-                         const uint8_t* frozen, bool copy_gradient) {
+                         const Sources& sources, const uint8_t* frozen) {
   if (step.rules & kRefuseNonFinite && !context.sink.refused) {
     refuse("on CUDA, only bound tables can refuse a gradient that is not finite");
   }
-  gather_gradients(context, step, copy_gradient);
-  find_alignment(context, tables, step);
+  args_.grad = sources.gradient(context);
+  args_.winners = sources.winners(context);
+  find_alignment(context, tables, step, sources);
   args_.rules = step.rules;
   args_.sink = context.sink;
 
@@ -67,31 +52,13 @@ void UpdateLaunch::begin(const Context& context, const std::vector<Table>& table
   launch("begin a step", kernels_.begin_step, {1, threads}, context.stream, begin);
 }
 
-void UpdateLaunch::gather_gradients(const Context& context, const Step& step, bool copy_gradient) {
-  int64_t total = 0;
-  for (const Batch& batch : step.batches) total += gradient_room(batch.value_count);
-  if (total > kMaxGradient) {
-    refuse("one step's gradients hold ", total, " numbers, and CUDA serves at most ", kMaxGradient,
-           "; use a smaller batch");
-  }
-  if (step.batches.size() == 1 && !copy_gradient) {
-    args_.grad = step.batches[0].values;
-    args_.winners = step.batches[0].winners;
-    return;
-  }
-  const size_t item = size_of(context.library.output_dtype);
-  args_.grad = side_by_side(context, step, &Batch::values, item, total);
-  if (context.library.pooling == Pooling::kMax) {
-    args_.winners = side_by_side(context, step, &Batch::winners, sizeof(int32_t), total);
-  }
-}
-
 // A segment that suits its own table's accesses says nothing, so that a lookup of an odd width does
 // not slow the others.
 void UpdateLaunch::find_alignment(const Context& context, const std::vector<Table>& tables,
-                                  const Step& step) {
+                                  const Step& step, const Sources& sources) {
   uint64_t bits = uintptr_t(args_.grad) / size_of(context.library.output_dtype) |
                   uintptr_t(args_.winners) / sizeof(int32_t);
+  for (const uint32_t start : sources.starts()) bits |= start;
   args_.value_mask = 0;
   for (const Batch& batch : step.batches) {
     if (!batch.has_own_layout) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/plan.h"
+#include "cuda/sources.h"
 
 namespace tbegen::cuda {
 
@@ -16,9 +17,9 @@ class UpdateLaunch {
   const Plan& plan() const { return plan_; }
 
   // Reads the hyperparameters and scales and advances the steps, on the context's stream, after
-  // `Plan::list`. With `copy_gradient`, `finish` reads none of the caller's tensors.
-  void begin(const Context&, const std::vector<Table>&, const Step&, const uint8_t* frozen,
-             bool copy_gradient);
+  // `Plan::list`. If the sources are copies, `finish` reads none of the caller's tensors.
+  void begin(const Context&, const std::vector<Table>&, const Step&, const Sources&,
+             const uint8_t* frozen);
 
   // Changes the rows, after `begin` and `Plan::sort`.
   void finish(cudaStream_t) const;
@@ -27,8 +28,7 @@ class UpdateLaunch {
   void measure(const Context&, double order, float* result) const;
 
  private:
-  void gather_gradients(const Context&, const Step&, bool copy_gradient);
-  void find_alignment(const Context&, const std::vector<Table>&, const Step&);
+  void find_alignment(const Context&, const std::vector<Table>&, const Step&, const Sources&);
 
   const Kernels& kernels_;
   Plan plan_;

@@ -90,7 +90,7 @@ class SyncChannel : public Channel {
     const Context context = context_for(call, set);
     Workspace* const workspace = batch.ticket && plans_ahead_ ? &workspaces_.take(call) : nullptr;
     const BatchArgs described = describe_batch(context, batch);
-    if (workspace) workspace->list(call, context, {described});
+    if (workspace) workspace->list(call, context, {{described}, {0}});
     follow_updates(call);
     launch_forward(context, described, skipped);
     if (workspace) {
@@ -125,7 +125,7 @@ class SyncChannel : public Channel {
     if (!kernels_.measure_rows) refuse("norms need a library that has no optimizer");
     Call call(device_);
     const std::lock_guard lock(mutex_);
-    const Context context = context_for(call, update);
+    const Context context = context_for(call, *update.tables);
     Workspace& workspace = begin(call, context, update, false);
     workspace.measure(context, order, result);
     workspaces_.give_back(call, update.step, workspace);
@@ -159,7 +159,7 @@ class SyncChannel : public Channel {
   // What reads the caller's tensors goes to the call's stream, and the rest to `stream`.
   void run_update(Call& call, const Update& update, cudaStream_t stream) {
     const Step& step = update.step;
-    const Context context = context_for(call, update);
+    const Context context = context_for(call, *update.tables);
     // The next step is likely to be the same, and these could not use their lookups' plans.
     plans_ahead_ = step.batches.size() == 1 && step.batches[0].ticket;
     Workspace& workspace = begin(call, context, update, stream != call.stream);
@@ -188,20 +188,18 @@ class SyncChannel : public Channel {
     return context;
   }
 
-  Context context_for(Call& call, const Update& update) const {
-    Context context = context_for(call, *update.tables);
-    context.sink.is_silent = update.step.rules & kWasChecked;
-    return context;
-  }
-
   // Takes the plan that the step's lookup made, or lists the ids now.
   Workspace& begin(Call& call, const Context& context, const Update& update, bool copy_gradient) {
-    Workspace* workspace = workspaces_.claim(call, update.step);
+    const Step& step = update.step;
+    const Sources sources(context.library, step.batches, copy_gradient);
+    Workspace* workspace = workspaces_.claim(call, step);
     if (!workspace) {
       workspace = &workspaces_.take(call);
-      workspace->list(call, context, describe_batches(context, update.step.batches));
+      workspace->list(call, context,
+                      {describe_batches(context, step.batches), sources.starts(),
+                       bool(step.rules & kWasChecked)});
     }
-    workspace->begin(context, update.tables->tables, update.step, copy_gradient);
+    workspace->begin(context, update.tables->tables, step, sources);
     return *workspace;
   }
 

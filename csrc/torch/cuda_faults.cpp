@@ -68,8 +68,7 @@ void FaultLog::serve_tables(size_t count, cudaStream_t stream) {
 
 FaultSink FaultLog::sink() const {
   return {static_cast<Faults*>(faults_.data_ptr()),
-          refused_ ? static_cast<Rank*>(refused_->data_ptr()) : nullptr, host_flag_, nullptr,
-          false};
+          refused_ ? static_cast<Rank*>(refused_->data_ptr()) : nullptr, host_flag_, nullptr};
 }
 
 void FaultLog::raise(cudaStream_t stream) {

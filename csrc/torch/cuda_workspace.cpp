@@ -14,8 +14,8 @@ std::vector<int> own_tables_of(const Batch& batch) {
 
 }  // namespace
 
-void Workspace::list(Call& call, const Context& context, const std::vector<BatchArgs>& batches) {
-  launch_.emplace(context, batches);
+void Workspace::list(Call& call, const Context& context, const Listing& listing) {
+  launch_.emplace(context, listing.batches);
   is_sorted_ = false;
 
   Carver needed;
@@ -36,7 +36,7 @@ void Workspace::list(Call& call, const Context& context, const std::vector<Batch
   launch_->place(carver);
   platform::mark_uninitialised(flags_ + flag_bytes, needed.bytes() - flag_bytes, call.stream);
 
-  launch_->plan().list(context, batches);
+  launch_->plan().list(context, listing);
   read_.set(call.stream);
 }
 
@@ -48,9 +48,9 @@ void Workspace::sort(cudaStream_t stream) {
 }
 
 void Workspace::begin(const Context& context, const std::vector<Table>& tables, const Step& step,
-                      bool copy_gradient) {
+                      const Sources& sources) {
   read_.hold(context.stream);
-  launch_->begin(context, tables, step, frozen_flags(step.frozen, context.stream), copy_gradient);
+  launch_->begin(context, tables, step, sources, frozen_flags(step.frozen, context.stream));
   read_.set(context.stream);
 }
 

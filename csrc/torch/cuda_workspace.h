@@ -13,10 +13,10 @@ namespace tbegen::cuda {
 class Workspace {
  public:
   // Reads the ids, on the call's stream.
-  void list(Call&, const Context&, const std::vector<BatchArgs>&);
+  void list(Call&, const Context&, const Listing&);
   void sort(cudaStream_t);
   // As `UpdateLaunch::begin`.
-  void begin(const Context&, const std::vector<Table>&, const Step&, bool copy_gradient);
+  void begin(const Context&, const std::vector<Table>&, const Step&, const Sources&);
   // Sorts first, if that has not been done.
   void finish(cudaStream_t);
   // In place of `sort` and `finish`, as `UpdateLaunch::measure`.

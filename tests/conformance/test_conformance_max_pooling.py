@@ -37,7 +37,7 @@ NARROW = Kit(
     dtype=torch.bfloat16,
     output_dtype=torch.bfloat16,
 )
-SUMS = Signature(None, "max", dims=[7, 16])
+SUMS = Signature(None, "max", dims=[7, 16, 1028])
 TABLES = [Table(10, 16, "user"), Table(23, 7, "item", padding_idx=3)]
 
 
@@ -295,6 +295,18 @@ def test_norms(backend, order):
     _, lookups, grads = looked_up(backend, MAX)
     expected = torch.stack([torch.linalg.vector_norm(grad, order) for grad in grads])
     assert_near(sums.norms(*plan_of(backend, SUMS), TABLES, lookups, order), expected)
+
+
+def test_the_norm_of_wide_rows(backend):
+    tables = [Table(9, 1028, "wide")]
+    group = group_of(backend, MAX, tables)
+    weight = group.storage.weights[0].to("cpu", copy=True).requires_grad_()
+    batch = batch_of(from_bags(backend, [[0, 1 + bag % 3] for bag in range(140)] + [[7, 8]]))
+    grad = sixteenths((141, 1028))
+    embedding_bag(batch.indices.cpu(), weight, batch.offsets[:-1].cpu(), mode="max").backward(grad)
+    lookup = Lookup(batch, grad.to(backend.device), [0], group.winners(batch)[1])
+    norms = sums.norms(*plan_of(backend, SUMS), tables, [lookup], 2.0)
+    assert_near(norms[0], weight.grad.double().norm())
 
 
 def test_adding_the_gradient(backend):

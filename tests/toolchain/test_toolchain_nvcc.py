@@ -28,6 +28,15 @@ SIGNATURES = {
     "adam-float16-128": Signature(
         Adam(), dims=[128], dtype=torch.float16, output_dtype=torch.float16, targets=["cuda"]
     ),
+    # Only a library without an optimizer has the kernel for norms.
+    "max-bfloat16": Signature(
+        None,
+        "max",
+        dims=[17, 128, 4100],
+        dtype=torch.bfloat16,
+        output_dtype=torch.bfloat16,
+        targets=["cuda"],
+    ),
 }
 # Every kind of row format, read in whole words and read byte by byte.
 QUANTIZED = Signature(
@@ -108,10 +117,12 @@ def test_rows_are_read_128_bits_at_a_time(name, kernel):
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize(
-    "optimizer", [SGD(), Adam(), RowwiseAdagrad()], ids=lambda o: type(o).__name__
+    ("optimizer", "pooling"),
+    [(SGD(), "sum"), (Adam(), "sum"), (RowwiseAdagrad(), "sum"), (Adam(), "max")],
+    ids=["SGD", "Adam", "RowwiseAdagrad", "Adam-max"],
 )
-def test_common_widths_fit_in_64_registers(optimizer):
-    built = build(plan(Signature(optimizer, dims=[16, 32, 64, 128], targets=["cuda"])))
+def test_common_widths_fit_in_64_registers(optimizer, pooling):
+    built = build(plan(Signature(optimizer, pooling, dims=[16, 32, 64, 128], targets=["cuda"])))
     usages = [u for u in kernel_usage(built.log()) if re.match("pool_bags|update_rows", u.kernel)]
     assert len(usages) == 2 * len(ARCHITECTURES)
     assert [u for u in usages if u.registers > 64 or u.spill_stores or u.stack] == []
