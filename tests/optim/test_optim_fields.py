@@ -43,6 +43,9 @@ def test_every_float_is_validated(name):
     ("cls", "keywords"),
     [
         (optim.Adam, {"beta2": 1.0}),
+        (optim.Adam, {"betas": 0.9}),
+        (optim.Adam, {"betas": (0.9, 0.9, 0.9)}),
+        (optim.Adam, {"betas": (0.9, 0.9), "beta1": 0.8}),
         (optim.Adadelta, {"rho": 1.1}),
         (optim.SGD, {"nesterov": True}),
         (optim.SGD, {"nesterov": True, "momentum": 0.9, "dampening": 0.1}),
@@ -76,3 +79,18 @@ def test_a_subclass_can_store_state_in_16_bits():
 
     dtypes = [(name, state.dtype) for name, state in states_of(SmallAdam()).items()]
     assert dtypes == [("exp_avg", torch.bfloat16), ("exp_avg_sq", torch.float32)]
+
+
+@attrs.frozen(slots=False)
+class ClippedAdam(optim.Adam):
+    limit: float = 1.0
+
+
+@pytest.mark.parametrize("cls", [optim.Adam, optim.AdamW, optim.LAMB, optim.Lion, ClippedAdam])
+def test_betas_sets_both_fields(cls):
+    expected = cls(0.1, beta1=0.5, beta2=0.75)
+    assert cls(0.1, betas=(0.5, 0.75)) == cls(lr=0.1, betas=[0.5, 0.75]) == expected
+    assert attrs.evolve(cls(0.1), betas=(0.5, 0.75)) == expected
+    assert attrs.evolve(cls(0.1, betas=(0.5, 0.9)), beta2=0.75) == expected
+    with pytest.raises(SpecError, match=r"beta2 is 1\.0"):
+        cls(betas=(0.5, 1.0))

@@ -5,8 +5,9 @@ from typing import ClassVar
 import attrs
 import torch
 
+from tbegen.optim.betas import TakesBetas
 from tbegen.optim.fields import below_one, non_negative
-from tbegen.spec import Optimizer, PerElement, PerRow, Row
+from tbegen.spec import PerElement, PerRow, Row
 
 
 def _bias(beta: float, count: torch.Tensor) -> torch.Tensor:
@@ -22,7 +23,7 @@ def _trust_ratio(weight: torch.Tensor, direction: torch.Tensor, otherwise: float
 
 
 @attrs.frozen
-class _Moments(Optimizer):
+class _Moments(TakesBetas):
     """The fields that all of these begin with."""
 
     lr: float = attrs.field(default=1e-3, validator=non_negative)

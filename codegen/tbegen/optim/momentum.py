@@ -6,6 +6,7 @@ import attrs
 import torch
 
 from tbegen.errors import SpecError
+from tbegen.optim.betas import TakesBetas
 from tbegen.optim.fields import below_one, fraction, non_negative, nonzero
 from tbegen.spec import Optimizer, PerElement, PerRow, Row
 
@@ -72,7 +73,7 @@ class LARS(Optimizer):
 
 
 @attrs.frozen
-class Lion(Optimizer):
+class Lion(TakesBetas):
     """Evolved sign momentum (Chen et al., 2023), with decoupled weight decay."""
 
     lr: float = attrs.field(default=1e-4, validator=non_negative)
