@@ -2,11 +2,24 @@
 
 from tbegen import optim
 from tbegen.errors import TbegenError
-from tbegen.nn import QuantizedEmbedding, SparseOptimizer, TableBatchedEmbedding, clip_grad_norm_
+from tbegen.nn import (
+    CombinedOptimizer,
+    Embedding,
+    EmbeddingBag,
+    QuantizedEmbedding,
+    SparseOptimizer,
+    TableBatchedEmbedding,
+    clip_grad_norm_,
+    convert,
+    split_parameters,
+)
 from tbegen.spec import Optimizer, PerElement, PerRow, Row, Signature, Table
 from tbegen.toolchain import load
 
 __all__ = [
+    "CombinedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
     "Optimizer",
     "PerElement",
     "PerRow",
@@ -18,6 +31,8 @@ __all__ = [
     "TableBatchedEmbedding",
     "TbegenError",
     "clip_grad_norm_",
+    "convert",
     "load",
     "optim",
+    "split_parameters",
 ]

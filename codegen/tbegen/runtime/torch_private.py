@@ -62,3 +62,38 @@ if torch.__version__ < "2.13":  # where that may answer True under torch.compile
 
     def is_exporting() -> bool:
         return torch.compiler._is_exporting_flag
+
+
+def is_fx_tracing() -> bool:
+    """Under `symbolic_trace` or `make_fx`. The latter passes real tensors, which do not tell."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def jagged_like(nested: Any, values: torch.Tensor) -> torch.Tensor:
+    """`values` in the sequences of `nested`. Its cached lengths spare attention a host sync."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        nested.offsets(),
+        nested.lengths(),
+        nested._ragged_idx,
+        nested._maybe_min_seqlen,
+        nested._maybe_max_seqlen,
+    )
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, method: str) -> tuple[list[Any], list[Any]]:
+    """Those before and after `state_dict` or `load_state_dict`, for an override to run."""
+    before, after = (getattr(optimizer, f"_optimizer_{method}_{w}_hooks") for w in ("pre", "post"))
+    return list(before.values()), list(after.values())
+
+
+def calling_state_initialiser() -> Callable[[torch.optim.Optimizer], None] | None:
+    """The function by which a distributed checkpoint creates state, if it called the caller.
+
+    It steps an optimizer whose `state` is false, and has no other way in.
+    """
+    frame = inspect.currentframe()
+    for _ in range(2):
+        frame = frame and frame.f_back
+    is_it = frame and frame.f_code.co_name == "_init_optim_state"
+    return frame.f_globals.get("_init_optim_state") if frame and is_it else None
