@@ -31,8 +31,3 @@ def require_supported(signature: Signature) -> None:
             f"pooling 'none' needs one width, but the tables have {list(signature.dims)}; use a "
             "module for each width"
         )
-    if signature.optimizer is None and signature.dtype is torch.float16:
-        raise SpecError(
-            "optimizer=None cannot have float16 tables, because torch cannot accumulate sparse "
-            "float16 gradients; use torch.bfloat16"
-        )

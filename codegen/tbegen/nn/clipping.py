@@ -1,8 +1,11 @@
-"""Clipping by global norm, for dense and sparse gradients together."""
+"""Clipping by global norm, for dense, lazy and COO gradients together."""
 
 from collections.abc import Iterable
 
 import torch
+
+from tbegen.runtime import gradient_rules
+from tbegen.runtime.gradient import is_lazy
 
 
 @torch.no_grad()
@@ -22,7 +25,13 @@ def clip_grad_norm_(
     listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     grads = {p: _summed(p.grad) for p in listed if p.grad is not None}
     values = [grad.values() if grad.is_sparse else grad for grad in grads.values()]
-    norms = [torch.linalg.vector_norm(v, norm_type, dtype=_wide(v)) for v in values if v.numel()]
+    lazy = list(filter(is_lazy, values))
+    norms = gradient_rules.norms(lazy, norm_type, torch.float32)
+    norms += [
+        torch.linalg.vector_norm(each, norm_type, dtype=_wide(each))
+        for each in values
+        if each.numel() and not is_lazy(each)
+    ]
     if not norms:
         return torch.tensor(0.0)
     norms = [norm.to(norms[0].device) for norm in norms]
@@ -33,10 +42,11 @@ def clip_grad_norm_(
             "or pass error_if_nonfinite=False"
         )
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    gradient_rules.scale_each(lazy, scale.float())
     for parameter, grad in grads.items():
         if grad.is_sparse:
             parameter.grad = (grad * scale.to(grad.device)).to(parameter.dtype)
-        else:
+        elif not is_lazy(grad):
             grad.mul_(scale.to(grad.device))
     return total
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from tbegen.engine import Batch
+from tbegen.compiler import Plan
+from tbegen.engine import Batch, Storage
 from tbegen.errors import SpecError
 from tbegen.nn import arguments
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.nn.quantized import QuantizedEmbedding
-from tbegen.nn.sparse_gradient import sparse_lookup
 from tbegen.nn.stored import StoredTables
-from tbegen.runtime import make_batch, torch_private, traced
+from tbegen.runtime import lazy_lookup, lazy_traced, make_batch, torch_private, traced
+from tbegen.runtime.lazy_reader import BoundReader
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.validation import require_choice
 
@@ -63,8 +64,8 @@ class TableBatchedEmbedding(StoredTables):
             on_bad_index=on_bad_index,
         )
         fused = None if optimizer is None else FusedOptimizer(optimizer, grad_scaler)
-        super().__init__(named, features, signature, fused, device, backend, sparse)
         self.sparse = sparse
+        super().__init__(named, features, signature, fused, device, backend, sparse)
 
     def forward(
         self,
@@ -111,12 +112,32 @@ class TableBatchedEmbedding(StoredTables):
             storage.tables, formats, storage.weights, **(same | keywords)
         )
 
+    def _plan(self, signature: Signature, device: torch.device) -> Plan:
+        if self.sparse and signature.dtype is torch.float16:
+            raise SpecError(
+                "sparse=True cannot have float16 tables, because torch cannot accumulate sparse "
+                "float16 gradients; use torch.bfloat16, or leave sparse out"
+            )
+        return super()._plan(signature, device)
+
+    def _attach(self, plan: Plan, storage: Storage) -> None:
+        super()._attach(plan, storage)
+        reader = vars(self).get("_reader")
+        if self._fused is None and (reader is None or reader.group is not self._group):
+            self._reader = BoundReader(self._group, self._follow_holders)
+            self._feature_tables = list(storage.feature_table_map)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_reader": None}
+
     def _look_up(self, batch: Batch) -> torch.Tensor:
         if self._fused is not None:
             return self._fused(batch)
-        if not torch.is_grad_enabled():
-            return self._group.lookup(batch)
-        return sparse_lookup(self._group, batch)
+        return lazy_lookup.look_up(self._reader, self._group.storage.weights, batch, self.sparse)
+
+    def _look_up_current(self, batch: Batch) -> torch.Tensor:
+        self._follow_holders()
+        return self._look_up(batch)
 
     def _trace(self, batch: Batch) -> torch.Tensor:
         from tbegen.runtime import compiling
@@ -129,11 +150,14 @@ class TableBatchedEmbedding(StoredTables):
             if not self._is_meta:
                 compiling.share_with_program(self._fused.handle_number)
             weights = [weight.detach() for weight in weights]
-        elif torch.is_grad_enabled() and not exporting:
+        elif self.sparse and torch.is_grad_enabled() and not exporting:
             torch._dynamo.graph_break(
-                msg="torch.compile cannot produce the sparse gradients of optimizer=None; give "
-                "the TableBatchedEmbedding an optimizer, or allow a graph break"
+                msg="torch.compile cannot produce the COO gradients of sparse=True; leave that "
+                "keyword out, or allow a graph break"
             )
-            return compiling.call_uncompiled(self._look_up, batch)
+            return compiling.call_uncompiled(self._look_up_current, batch)
+        elif not exporting:
+            (pooling, dtype, _), handle = self._reader.origin.kind, self._reader.handle
+            return lazy_traced.look_up(weights, batch, pooling, dtype, self._feature_tables, handle)
         output: torch.Tensor = traced.lookup(weights, *batch, self._layout)
         return output

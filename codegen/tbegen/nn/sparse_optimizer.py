@@ -1,19 +1,23 @@
 """`SparseOptimizer`."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
 from tbegen import compiler
-from tbegen.engine import Batch, Lookup, Step, Storage
+from tbegen.engine import Step
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import checkpoint
+from tbegen.nn import checkpoint, sparse_optimizer_state, sparse_optimizer_torch
 from tbegen.nn.param_groups import GroupReader, require_hyperparameters
-from tbegen.runtime import BACKENDS, TableGroup, memory, target_for
-from tbegen.spec import Optimizer, Signature, Table, forms
+from tbegen.nn.sparse_optimizer_calls import Call, Calls
+from tbegen.runtime import BACKENDS, torch_private
+from tbegen.spec import Optimizer, Signature, forms
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import DTYPES, require_choice
 
@@ -22,14 +26,16 @@ _SEED, _VERSION = "tbegen.seed", "tbegen.version"
 _LAYOUT = 1
 _GROUP = {_VERSION: range(1, _LAYOUT + 1), _SEED: forms.INT64}
 
-_Plans = dict[tuple[GroupReader, torch.dtype, torch.device], compiler.Plan]
-
 
 class SparseOptimizer(torch.optim.Optimizer):
-    """Runs a tbegen optimizer's generated update on 2-d parameters that have sparse gradients.
+    """Runs a tbegen optimizer's generated update on the rows whose gradient is not all zero.
 
-    A param group may set any float field. Each parameter counts its own steps, as in torch.
+    Parameters are 2-d, and their gradients lazy, COO or dense. A param group may set any float
+    field. Each parameter counts its own steps, as in torch.
     """
+
+    # GradScaler then sets `grad_scale` and `found_inf` for the kernels, and does not synchronise.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -47,13 +53,13 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._backend = backend
         self._base = GroupReader(optimizer)
         self._readers: list[GroupReader] = []
-        self._plans: _Plans = {}
-        self._engines: dict[torch.Tensor, TableGroup] = {}
+        self._plans: dict[GroupReader, compiler.Plan] = {}
+        self._calls: dict[int, Calls] = {}
         super().__init__(params, self._base.defaults())
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: vars(self)[key] for key in ("_template", "_backend", "_base", "_readers")}
-        return {**super().__getstate__(), **own, "_plans": {}, "_engines": {}}
+        return {**super().__getstate__(), **own, "_plans": {}, "_calls": {}}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -64,153 +70,131 @@ class SparseOptimizer(torch.optim.Optimizer):
                     f"a parameter is {parameter.dtype} of shape {list(parameter.shape)}; pass only "
                     "2-d tables of float32, float16 or bfloat16, and give the rest to torch.optim"
                 )
+            sparse_optimizer_state.first_row(parameter)
         # A group's first values decide its derived flags, so one group may have momentum alone.
         reader = GroupReader(self._base.changed(group))
-        group.setdefault(_SEED, memory.draw_seed())
+        # Not drawn, so that replicas round alike and torch's generator stays as it would be.
+        group.setdefault(_SEED, len(self.param_groups))
         group[_VERSION] = _LAYOUT
+        self._settle(reader, group, len(self.param_groups))
         self._readers.append(reader)
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        # Whatever can fail does so before the first table changes.
-        updates = []
-        for number, group in enumerate(self.param_groups):
-            values = self._readers[number].read(group)
-            for index, parameter in enumerate(group["params"]):
-                if parameter.grad is not None:
-                    lookup = _as_lookup(parameter.grad, index, number)
-                    updates.append((self._engine(number, index).build(), lookup, values))
-        with uninterrupted():
-            for engine, lookup, values in updates:
-                engine.update([Lookup(*lookup)], Step(values))
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
         return loss
 
+    @torch_private.outside_compiler
+    def _update(self) -> None:
+        # Whatever can fail does so before the first table changes.
+        calls: list[Call] = []
+        with torch.no_grad():
+            scales, skip = self._scaling()
+            for number, group in enumerate(self.param_groups):
+                step = Step(self._readers[number].read(group), (), scales, skip)
+                grads = [parameter.grad for parameter in group["params"]]
+                if any(grad is not None for grad in grads):
+                    place = functools.partial(_place, number)
+                    calls += self._calls_for(number, grads).prepare(grads, step, place)
+        with uninterrupted() if len(calls) > 1 else contextlib.nullcontext():
+            for tables, lookups, step in calls:
+                tables.apply(lookups, step)
+
+    def _scaling(self) -> tuple[Tensor | None, Tensor | None]:
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        return (
+            None if scale is None else scale.double().reciprocal().float().reshape(1),
+            found_inf.float().reshape(1) if isinstance(found_inf, Tensor) else None,
+        )
+
+    def _calls_for(self, number: int, grads: Sequence[Tensor | None]) -> Calls:
+        group, calls = self.param_groups[number], self._calls.get(number)
+        parameters, seed = group["params"], group[_SEED]
+        states = list(map(self.state.get, parameters))
+        has_states = all(states) or all(s or g is None for s, g in zip(states, grads, strict=True))
+        if calls is None or not has_states or not calls.serves(seed, parameters, states):
+            reader = self._readers[number]
+            self._settle(reader, group, number)
+            signature = attrs.evolve(self._template, optimizer=reader.optimizer)
+            states = list(map(self.state.get, parameters))
+            calls = self._calls[number] = Calls(signature, self._backend, seed, parameters, states)
+        return calls
+
+    @torch.no_grad()
+    def _settle(self, reader: GroupReader, group: dict[str, Any], number: int) -> None:
+        """Give state to each parameter that trains, and keep it beside its parameter.
+
+        A distributed checkpoint loads only the state that an optimizer has already.
+        """
+        for index, parameter in enumerate(group["params"]):
+            if parameter.requires_grad or parameter.grad is not None or self.state.get(parameter):
+                plan, place = self._plan(reader, group), _place(number, index)
+                sparse_optimizer_state.follow(self.state[parameter], plan, parameter, place)
+
+    def _plan(self, reader: GroupReader, group: dict[str, Any]) -> compiler.Plan:
+        """Says which state the optimizer uses."""
+        if reader not in self._plans:
+            dims = {parameter.shape[1] for parameter in group["params"]}
+            signature = attrs.evolve(self._template, optimizer=reader.optimizer, dims=dims)
+            self._plans[reader] = compiler.plan(signature)
+        return self._plans[reader]
+
     def state_dict(self) -> dict[str, Any]:
-        for engine in self._engines.values():
-            engine.wait()  # CUDA reports a gradient's bad row here
+        for calls in self._calls.values():
+            calls.wait()  # CUDA reports a COO gradient's bad row here
+        for number, group in enumerate(self.param_groups):
+            self._settle(self._readers[number], group, number)
         return super().state_dict()
 
     @uninterrupted()
+    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's dtype, and checks that all of it fits first."""
         checkpoint.require_optimizer_layout(state_dict, self._base.defaults())
-        groups = state_dict["param_groups"]
-        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+        given_groups = state_dict["param_groups"]
+        if [len(g["params"]) for g in given_groups] != [
+            len(g["params"]) for g in self.param_groups
+        ]:
             raise SpecError("the state_dict has other param groups; pass the same parameters")
-        readers, states = [], {}
-        plans: _Plans = {}
-        for number, (saved, own) in enumerate(zip(groups, self.param_groups, strict=True)):
-            if problem := forms.misfit(saved, _GROUP, f"group {number} of the state_dict"):
-                raise SpecError(
-                    f"{problem}; load one that SparseOptimizer saved, in this tbegen or an "
-                    "earlier one"
-                )
-            require_hyperparameters(self._base, saved)
-            readers.append(GroupReader(self._base.changed(saved)))
+        readers, groups, states = [], [], {}
+        for number, (saved, own) in enumerate(zip(given_groups, self.param_groups, strict=True)):
+            groups.append(self._loadable(saved, number))
+            readers.append(reader := GroupReader(self._base.changed(groups[-1])))
             for index, (key, parameter) in enumerate(
                 zip(saved["params"], own["params"], strict=True)
             ):
-                given = state_dict["state"].get(key, {})
+                plan, given = self._plan(reader, own), state_dict["state"].get(key, {})
+                if sparse_optimizer_torch.is_from_torch(saved):
+                    wanted = sparse_optimizer_state.wanted_state(plan, parameter)
+                    given = sparse_optimizer_torch.state_from_torch(given, wanted)
                 if not isinstance(given, Mapping) or given:
-                    plan = self._plan(plans, readers[-1], own, parameter)
-                    place = f"parameter {index} of group {number}: "
-                    states[parameter] = _fitted(given, plan, parameter, place)
-        super().load_state_dict({**state_dict, "state": {}})
+                    states[parameter] = sparse_optimizer_state.fitted(
+                        given, self.state.get(parameter, {}), plan, parameter, _place(number, index)
+                    )
+        super().load_state_dict({**state_dict, "state": {}, "param_groups": groups})
         self.state.update(states)
-        self._readers, self._plans, self._engines = readers, plans, {}
+        self._plans = {reader: plan for reader, plan in self._plans.items() if reader in readers}
+        self._readers, self._calls = readers, {}
+        for number, group in enumerate(self.param_groups):
+            self._settle(readers[number], group, number)
 
-    def _plan(
-        self, plans: _Plans, reader: GroupReader, group: dict[str, Any], like: torch.Tensor
-    ) -> compiler.Plan:
-        """One library for all of a group's widths. `plans` remembers it."""
-        key = (reader, like.dtype, like.device)
-        if key not in plans or like.shape[1] not in plans[key].signature.dims:
-            signature = attrs.evolve(
-                self._template,
-                optimizer=reader.optimizer,
-                dims={p.shape[1] for p in group["params"] if p.dtype == like.dtype},
-                dtype=like.dtype,
-                output_dtype=like.dtype,
-                targets=[target_for(self._backend, like.device)],
+    def _loadable(self, saved: dict[str, Any], number: int) -> dict[str, Any]:
+        place = f"group {number} of the state_dict"
+        if sparse_optimizer_torch.is_from_torch(saved):
+            saved = sparse_optimizer_torch.group_from_torch(saved, self._base.optimizer, place)
+            saved |= {_SEED: self.param_groups[number][_SEED], _VERSION: _LAYOUT}
+        if problem := forms.misfit(saved, _GROUP, place):
+            raise SpecError(
+                f"{problem}; load one that SparseOptimizer saved, in this tbegen or an earlier one, "
+                "or one of the torch.optim class that has its optimizer's name"
             )
-            plans[key] = compiler.plan(signature)
-        return plans[key]
-
-    def _engine(self, number: int, index: int) -> TableGroup:
-        group = self.param_groups[number]
-        parameter = group["params"][index]
-        state, engine = self.state[parameter], self._engines.get(parameter)
-        if engine and _is_current(engine, parameter, state):
-            return engine
-        plan = self._plan(self._plans, self._readers[number], group, parameter)
-        (rows, dim), device = parameter.shape, parameter.device
-        if state:
-            state.update({name: tensor.to(device) for name, tensor in state.items()})
-        else:
-            state.update(_new_state(plan, parameter, device))
-        storage = Storage(
-            tables=[Table(rows, dim, f"table_{index}")],
-            feature_table_map=[0],
-            weights=[parameter],
-            states=[{name: state[name] for name in plan.states}],
-            step=state["step"],
-            seed=memory.new_counter(group[_SEED], device),
-            skipped=memory.new_counter(0, device),
-        )
-        self._engines[parameter] = TableGroup(plan, storage, self._backend)
-        return self._engines[parameter]
+        require_hyperparameters(self._base, saved)
+        return saved
 
 
-def _is_current(engine: TableGroup, parameter: torch.Tensor, state: dict[str, Any]) -> bool:
-    table = engine.storage.tables[0]
-    if parameter.shape != (table.rows, table.dim):
-        raise SpecError(
-            f"a parameter changed its shape from {[table.rows, table.dim]} to "
-            f"{list(parameter.shape)}; make a new SparseOptimizer for it"
-        )
-    bound = {**engine.storage.states[0], "step": engine.storage.step}
-    moved = engine.device != parameter.device or engine.plan.signature.dtype != parameter.dtype
-    return not moved and all(state.get(name) is tensor for name, tensor in bound.items())
-
-
-def _new_state(
-    plan: compiler.Plan, parameter: torch.Tensor, device: torch.device
-) -> dict[str, torch.Tensor]:
-    table = Table(parameter.shape[0], parameter.shape[1])
-    state = memory.new_state(plan.states, plan.signature.optimizer, table, device)
-    return {**state, "step": memory.new_counter(0, device)}
-
-
-def _fitted(
-    given: object, plan: compiler.Plan, parameter: torch.Tensor, place: str
-) -> dict[str, torch.Tensor]:
-    """A copy of the saved state beside its parameter."""
-    wanted = _new_state(plan, parameter, torch.device("meta"))
-    if not isinstance(given, Mapping) or given.keys() != wanted.keys():
-        found = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
-        raise SpecError(
-            f"{place}the saved state is {found}, and this optimizer's is {list(wanted)}; use the "
-            "optimizer that saved it"
-        )
-    if problems := checkpoint.mismatches(wanted, given, place, assign=True):
-        raise SpecError(problems[0])
-    if given["step"].is_meta and not parameter.is_meta:
-        raise SpecError(f"{place}the saved state is on the meta device; give it values")
-    return {
-        name: memory.allocate(value.shape, value.dtype, parameter.device).copy_(value)
-        for name, value in given.items()
-    }
-
-
-def _as_lookup(grad: torch.Tensor, index: int, group: int) -> tuple[Batch, torch.Tensor]:
-    """A sparse gradient is what an unpooled lookup of its ids would send back."""
-    if not grad.is_sparse or grad.sparse_dim() != 1:
-        raise SpecError(
-            f"parameter {index} of group {group} has a gradient that is not sparse by rows; use "
-            "nn.Embedding(sparse=True) or optimizer=None, and give other parameters to torch.optim"
-        )
-    ids = grad._indices()[0]
-    offsets = torch.arange(2, device=ids.device) * len(ids)
-    return Batch(ids, offsets), grad._values().detach()
+def _place(number: int, index: int) -> str:
+    return f"parameter {index} of group {number}: "

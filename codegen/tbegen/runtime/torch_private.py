@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Nothing public tells one running backward from another, or runs code when it has succeeded.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -62,3 +64,38 @@ if torch.__version__ < "2.13":  # where that may answer True under torch.compile
 
     def is_exporting() -> bool:
         return torch.compiler._is_exporting_flag
+
+
+# What a tensor subclass without storage is made of. torch's own documentation uses these.
+without_storage: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def outside_compiler(function: _Function) -> _Function:
+    """`torch.compiler.disable`, which as a decorator would import the compiler with tbegen."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def allow_in_foreach(kind: type) -> None:
+    """Or one such gradient would make torch's clipping take all the others one by one."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+def arguments_of(op: Any) -> tuple[list[str], set[str]]:
+    """The names of an ATen op's arguments, and of those that it writes or views."""
+    arguments = op._schema.arguments
+    return [each.name for each in arguments], {each.name for each in arguments if each.alias_info}
+
+
+def rows_of_sparse(coo: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its ids and rows. The public forms need it coalesced, which sorts and synchronises."""
+    return coo._indices()[0], coo._values().detach()
+
+
+def at_address(
+    address: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A contiguous tensor that does not own its memory, and so keeps nothing alive."""
+    size = shape[0] * shape[1] * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, (shape[1], 1))
