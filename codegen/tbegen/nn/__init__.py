@@ -1,5 +1,6 @@
 """The modules, their autograd, and the torch.optim classes."""
 
+from tbegen.nn import data_parallel
 from tbegen.nn.clipping import clip_grad_norm_
 from tbegen.nn.combined import CombinedOptimizer
 from tbegen.nn.converting import convert, split_parameters
@@ -19,3 +20,6 @@ __all__ = [
     "convert",
     "split_parameters",
 ]
+
+
+data_parallel.watch_wrappers()

@@ -1,10 +1,14 @@
 """The private names of torch that tbegen cannot do without, each with its reason."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Nothing public tells one running backward from another, or runs code when it has succeeded.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -52,6 +56,93 @@ def caller_is_strict() -> bool:
     return bool(frame and frame.f_locals["strict"])
 
 
+def running_ddp_ranks() -> int:
+    """Only this says that DDP or `replicate` is in its forward. It is 0 if neither is."""
+    ddp = DistributedDataParallel._active_ddp_module
+    return 0 if ddp is None else ddp.process_group.size()
+
+
+def running_fsdp2_ranks() -> int:
+    """Likewise. A root may have no parameters, and so no mesh, of its own."""
+    sizes = [
+        group.mesh_info.mesh.size()
+        for running in _running_fsdp2_states()
+        for state in running._state_ctx.all_states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if group is not None
+    ]
+    return max(sizes, default=0)
+
+
+def abandon_forward() -> None:
+    """`replicate` and FSDP2 miss an exception, and would seem to be in their forward for ever."""
+    DistributedDataParallel._active_ddp_module = None
+    for state in _running_fsdp2_states():
+        state._training_state = type(state._training_state).IDLE
+
+
+def _running_fsdp2_states() -> list[Any]:
+    if (fsdp := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")) is None:
+        return []
+    references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()
+    return [
+        state
+        for state in [reference() for reference in references]
+        if isinstance(state, fsdp.FSDPState) and state._training_state.name == "FORWARD"
+    ]
+
+
+def is_wrapper_registry(attribute: str) -> bool:
+    """FSDP, FSDP2 and `replicate` leave a module alone if this attribute of it is `WRAPPED`.
+
+    Their public ways to ignore one are arguments, which a module cannot pass for itself.
+    """
+    contract = sys.modules.get("torch.distributed._composable.contract")
+    return contract is not None and attribute == contract.REGISTRY_KEY
+
+
+WRAPPED = dict.fromkeys(("replicate", "fully_shard"))
+
+
+def is_fsdp1(module: torch.nn.Module, child: str) -> bool:
+    """Whether `module` is FSDP, and `child` its name for the model. The import takes a second."""
+    fsdp = sys.modules.get("torch.distributed.fsdp") if child == "_fsdp_wrapped_module" else None
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
+def fsdp1_ranks(wrapper: Any) -> int:
+    """Under hybrid sharding, `world_size` leaves out the replicas."""
+    replicas = getattr(wrapper, "_inter_node_pg", None)
+    return int(wrapper.world_size * (1 if replicas is None else replicas.size()))
+
+
+def has_python_reducer(ddp: Any) -> bool:
+    """Such a DDP is compiled whole, and runs none of its usual code around the model."""
+    return bool(ddp._use_python_reducer)
+
+
+def exempt_from_ddp_casts(parameter: Any) -> None:
+    """DDP's own mixed precision does not read `parameters_to_ignore`."""
+    parameter._ddp_ignored = True
+
+
+def choose_reduced(ddp: Any, choose: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> None:
+    """Let `choose` change the parameters that a DDP under construction will reduce.
+
+    Unlike those that DDP is told to ignore, the ones left out are still compared and broadcast.
+    """
+
+    def build(parameters: list[Any], sparse: list[bool], names: dict[int, str], *rest: Any) -> None:
+        del ddp._ddp_init_helper
+        places = {parameter: place for place, parameter in enumerate(parameters)}
+        chosen = choose(parameters)
+        sparse = [each in places and sparse[places[each]] for each in chosen]
+        names = {i: names.get(places.get(each, -1), "tbegen") for i, each in enumerate(chosen)}
+        ddp._ddp_init_helper(chosen, sparse, names, *rest)
+
+    ddp._ddp_init_helper = build
+
+
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The live dict. Reading a parameter as an attribute takes half a microsecond."""
     return module._parameters
@@ -97,3 +188,38 @@ def calling_state_initialiser() -> Callable[[torch.optim.Optimizer], None] | Non
         frame = frame and frame.f_back
     is_it = frame and frame.f_code.co_name == "_init_optim_state"
     return frame.f_globals.get("_init_optim_state") if frame and is_it else None
+
+
+# What a tensor subclass without storage is made of. torch's own documentation uses these.
+without_storage: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def outside_compiler(function: _Function) -> _Function:
+    """`torch.compiler.disable`, which as a decorator would import the compiler with tbegen."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def allow_in_foreach(kind: type) -> None:
+    """Or one such gradient would make torch's clipping take all the others one by one."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+def arguments_of(op: Any) -> tuple[list[str], set[str]]:
+    """The names of an ATen op's arguments, and of those that it writes or views."""
+    arguments = op._schema.arguments
+    return [each.name for each in arguments], {each.name for each in arguments if each.alias_info}
+
+
+def rows_of_sparse(coo: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its ids and rows. The public forms need it coalesced, which sorts and synchronises."""
+    return coo._indices()[0], coo._values().detach()
+
+
+def at_address(
+    address: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A contiguous tensor that does not own its memory, and so keeps nothing alive."""
+    size = shape[0] * shape[1] * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, (shape[1], 1))
