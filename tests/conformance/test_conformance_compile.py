@@ -163,11 +163,11 @@ def test_sample_weights_cannot_get_a_gradient_from_rows_that_have_changed(backen
 
 
 def test_sparse_gradients_need_a_graph_break(backend):
-    module, twin = (ADAM.module(backend, optimizer=None) for _ in range(2))
+    module, twin = (ADAM.module(backend, optimizer=None, sparse=True) for _ in range(2))
     inputs = random_inputs(backend, ADAM.tables)
     with torch.no_grad():
         assert_same(inputs.into(compiled(module)), inputs.into(twin))
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="sparse gradients"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="COO gradients"):
         inputs.into(compiled(module))
     torch.compiler.reset()
     assert_same(train(torch.compile(module, backend="aot_eager"), inputs), train(twin, inputs))

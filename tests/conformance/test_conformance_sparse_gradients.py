@@ -20,15 +20,17 @@ from conformance_support import (
     snapshot,
     train,
 )
+from lazy_support import sums_of
 
 import tbegen
 from tbegen import Table, optim
+from tbegen.runtime.gradient import is_lazy
 
 TABLES = UNPOOLED.tables
 
 
 def sparse_optimizer(backend, parameters, kit=UNPOOLED, **changes):
-    kit.library(backend)
+    kit.library(backend), sums_of(backend, kit)
     optimizer = attrs.evolve(kit.optimizer, **changes)
     return tbegen.SparseOptimizer(parameters, optimizer, backend=backend.keywords["backend"])
 
@@ -51,10 +53,11 @@ def everything(module, optimizer):
 
 @pytest.mark.parametrize("kit", [SGD, MEAN, SKIP, UNPOOLED], ids=repr)
 @pytest.mark.parametrize("shape", ["plain", "weighted", "variable", "empty"])
-def test_sparse_gradients_equal_torch_s(backend, kit, shape):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gradients_equal_torch_s(backend, kit, shape, sparse):
     tables = [Table(6, 16, padding_idx=2), kit.tables[1], Table(0, 16), Table(3, 16)]
     features, pooled = [1, 0, 2, 1], kit is not UNPOOLED
-    module = kit.module(backend, tables, optimizer=None, feature_table_map=features)
+    module = kit.module(backend, tables, optimizer=None, feature_table_map=features, sparse=sparse)
     oracle = Oracle(module, tables, features)
     inputs = random_inputs(
         backend,
@@ -68,21 +71,50 @@ def test_sparse_gradients_equal_torch_s(backend, kit, shape):
     twin = copy.deepcopy(inputs)
     if inputs.weights is not None:
         inputs.weights.requires_grad_(), twin.weights.requires_grad_()
+    sums_of(backend, kit)
     for seed in range(2):
         assert_near(train(module, inputs, seed), train(oracle, twin, seed))
     *used, unused = module.parameters()
-    assert all(parameter.grad.is_sparse for parameter in used) and unused.grad is None
+    assert all(p.grad.is_sparse if sparse else is_lazy(p.grad) for p in used)
+    assert unused.grad is None
     assert_near([p.grad.to_dense() for p in used], [w.grad for w in oracle.weights[:3]])
+    assert_near(
+        [(p.grad.coalesce() if sparse else p.grad).norm() for p in used[:2]],
+        [w.grad.norm() for w in oracle.weights[:2]],
+    )
     assert_same(module.weights(), [w.detach().float() for w in oracle.weights])
     if inputs.weights is not None and shape != "empty":
         assert_near(inputs.weights.grad, twin.weights.grad)
 
 
-def test_a_bad_id_gives_no_gradient(backend):
-    module, _ = pair(backend)
+def test_a_bad_id_gives_no_coo_gradient(backend):
+    sums_of(backend, UNPOOLED)
+    module = UNPOOLED.module(backend, optimizer=None, sparse=True)
     with pytest.raises(IndexError, match=r"id 23 .* 'item'"):
         train(module, from_bags(backend, [[1], [23]]))
     assert all(parameter.grad is None for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_bad_id_is_reported_once_and_nothing_is_written(backend, clip):
+    module, optimizer = pair(backend)
+    take_steps(backend, module, optimizer, [0])
+    before = everything(module, optimizer)
+    with pytest.raises(IndexError, match=r"id 23 .* 'item'"):
+        train(module, from_bags(backend, [[1], [2]]))
+        train(module, from_bags(backend, [[1], [23]]))
+        if clip:
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+        optimizer.step()
+        module.flush()
+    assert_same(everything(module, optimizer), before)
+
+
+def test_float16_tables_have_no_coo_gradients():
+    with pytest.raises(ValueError, match="sparse=True cannot have float16"):
+        tbegen.TableBatchedEmbedding(TABLES, None, dtype=torch.float16, sparse=True)
+    with pytest.raises(ValueError, match="sparse=True cannot have float16"):
+        tbegen.TableBatchedEmbedding(TABLES, None, sparse=True).half()
 
 
 def test_parameters_are_named_like_the_checkpoint_and_can_be_frozen(backend):
@@ -103,7 +135,7 @@ def test_a_tied_parameter_is_the_one_that_is_read(backend):
     inputs.into(module)
     module.tables.user.weight = tied = torch.nn.Parameter(noise((10, 16)).to(backend.device))
     assert_same(train(module, inputs)[0], tied[4].detach())
-    assert tied.grad.is_sparse
+    assert is_lazy(tied.grad)
 
 
 def test_it_equals_the_fused_update(backend):
@@ -229,12 +261,12 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(backend, spoil, message)
     assert_same(everything(module, optimizer), before)
 
 
-def test_a_dense_gradient_is_refused_before_any_table_changes(backend):
+def test_a_gradient_sparse_by_numbers_is_refused_before_any_table_changes(backend):
     module, optimizer = pair(backend)
     train(module, random_inputs(backend, TABLES))
-    module.tables.item.weight.grad = module.tables.item.weight.grad.to_dense()
+    module.tables.item.weight.grad = module.tables.item.weight.grad.to_sparse()
     before = snapshot(module)
-    with pytest.raises(ValueError, match=r"parameter 1 .* not sparse"):
+    with pytest.raises(ValueError, match=r"parameter 1 .* not by rows"):
         optimizer.step()
     assert_same(snapshot(module), before)
 
@@ -266,8 +298,9 @@ def test_a_bad_param_group(group, message):
 
 @pytest.mark.parametrize("norm_type", [1, 2, torch.inf])
 @pytest.mark.parametrize("max_norm", [0.5, 1e6])
-def test_clipping_equals_torch_s_on_dense_gradients(backend, norm_type, max_norm):
-    module = ADAM.module(backend, optimizer=None)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_clipping_equals_torch_s_on_dense_gradients(backend, norm_type, max_norm, sparse):
+    module = ADAM.module(backend, optimizer=None, sparse=sparse)
     head = torch.nn.Linear(23, 2, device=backend.device)
     loss_of(head(random_inputs(backend, ADAM.tables, size=30).into(module))).backward()
     ours = [*module.parameters(), *head.parameters(), torch.nn.Parameter(torch.ones(1))]
@@ -277,7 +310,7 @@ def test_clipping_equals_torch_s_on_dense_gradients(backend, norm_type, max_norm
     expected = torch.nn.utils.clip_grad_norm_(theirs, max_norm, norm_type)
     assert_near(tbegen.clip_grad_norm_(iter(ours), max_norm, norm_type), expected)
     assert_near([p.grad.to_dense() for p in ours[:-1]], [twin.grad for twin in theirs])
-    assert ours[0].grad.is_sparse
+    assert ours[0].grad.is_sparse if sparse else is_lazy(ours[0].grad)
 
 
 def test_clipping_without_gradients_or_with_infinite_ones():

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch
-
 from tbegen.errors import SpecError
 from tbegen.spec import Signature, Table, table
 from tbegen.spec.validation import MAX_FEATURES, limited_list, whole_number

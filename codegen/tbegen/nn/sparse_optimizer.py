@@ -9,13 +9,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from tbegen import compiler
 from tbegen.engine import Step
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
 from tbegen.nn import checkpoint, sparse_optimizer_state, sparse_optimizer_torch
 from tbegen.nn.param_groups import GroupReader, require_hyperparameters
-from tbegen.nn.sparse_optimizer_calls import Call, Calls
+from tbegen.nn.sparse_optimizer_calls import Call, Calls, Plans
 from tbegen.runtime import BACKENDS, torch_private
 from tbegen.spec import Optimizer, Signature, forms
 from tbegen.spec.optimizer import check_optimizer
@@ -53,7 +52,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._backend = backend
         self._base = GroupReader(optimizer)
         self._readers: list[GroupReader] = []
-        self._plans: dict[GroupReader, compiler.Plan] = {}
+        self._plans: dict[GroupReader, Plans] = {}
         self._calls: dict[int, Calls] = {}
         super().__init__(params, self._base.defaults())
 
@@ -119,9 +118,9 @@ class SparseOptimizer(torch.optim.Optimizer):
         if calls is None or not has_states or not calls.serves(seed, parameters, states):
             reader = self._readers[number]
             self._settle(reader, group, number)
-            signature = attrs.evolve(self._template, optimizer=reader.optimizer)
+            plans = self._plans_of(reader, group)
             states = list(map(self.state.get, parameters))
-            calls = self._calls[number] = Calls(signature, self._backend, seed, parameters, states)
+            calls = self._calls[number] = Calls(plans, seed, parameters, states)
         return calls
 
     @torch.no_grad()
@@ -132,15 +131,14 @@ class SparseOptimizer(torch.optim.Optimizer):
         """
         for index, parameter in enumerate(group["params"]):
             if parameter.requires_grad or parameter.grad is not None or self.state.get(parameter):
-                plan, place = self._plan(reader, group), _place(number, index)
+                plan, place = self._plans_of(reader, group).of(parameter), _place(number, index)
                 sparse_optimizer_state.follow(self.state[parameter], plan, parameter, place)
 
-    def _plan(self, reader: GroupReader, group: dict[str, Any]) -> compiler.Plan:
-        """Says which state the optimizer uses."""
+    def _plans_of(self, reader: GroupReader, group: dict[str, Any]) -> Plans:
         if reader not in self._plans:
             dims = {parameter.shape[1] for parameter in group["params"]}
             signature = attrs.evolve(self._template, optimizer=reader.optimizer, dims=dims)
-            self._plans[reader] = compiler.plan(signature)
+            self._plans[reader] = Plans(signature, self._backend)
         return self._plans[reader]
 
     def state_dict(self) -> dict[str, Any]:
@@ -167,7 +165,8 @@ class SparseOptimizer(torch.optim.Optimizer):
             for index, (key, parameter) in enumerate(
                 zip(saved["params"], own["params"], strict=True)
             ):
-                plan, given = self._plan(reader, own), state_dict["state"].get(key, {})
+                plan = self._plans_of(reader, own).of(parameter)
+                given = state_dict["state"].get(key, {})
                 if sparse_optimizer_torch.is_from_torch(saved):
                     wanted = sparse_optimizer_state.wanted_state(plan, parameter)
                     given = sparse_optimizer_torch.state_from_torch(given, wanted)
@@ -189,8 +188,8 @@ class SparseOptimizer(torch.optim.Optimizer):
             saved |= {_SEED: self.param_groups[number][_SEED], _VERSION: _LAYOUT}
         if problem := forms.misfit(saved, _GROUP, place):
             raise SpecError(
-                f"{problem}; load one that SparseOptimizer saved, in this tbegen or an earlier one, "
-                "or one of the torch.optim class that has its optimizer's name"
+                f"{problem}; load one that SparseOptimizer saved, in this tbegen or an earlier "
+                "one, or one of the torch.optim class that has its optimizer's name"
             )
         require_hyperparameters(self._base, saved)
         return saved

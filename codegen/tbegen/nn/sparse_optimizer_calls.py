@@ -1,4 +1,4 @@
-"""Turns the gradients of one of `SparseOptimizer`'s param groups into as few native calls as can be."""
+"""Turns the gradients of a param group into as few native calls as can be."""
 
 import collections
 import operator
@@ -45,6 +45,28 @@ class _Route(NamedTuple):
     """Whether they come from tbegen's lookups, which report bad ids themselves."""
 
 
+class Plans:
+    """A param group's plans. Each is traced once, and serves all of the group's widths."""
+
+    def __init__(self, signature: Signature, backend: str) -> None:
+        self.backend = backend
+        self._signature = signature
+        self._plans: dict[object, Plan] = {}
+
+    def of(self, parameter: Tensor, kind: Kind | None = None) -> Plan:
+        """`kind` makes no difference to the state."""
+        dtype, device = parameter.dtype, parameter.device
+        kind = kind or _unpooled(dtype)
+        if (key := (kind, dtype, device.type)) not in self._plans:
+            signature = attrs.evolve(self._signature, dtype=dtype, **kind._asdict())
+            self._plans[key] = plan_for(signature, self.backend, device)
+        return self._plans[key]
+
+
+def _unpooled(dtype: torch.dtype) -> Kind:
+    return Kind("none", dtype, "error")
+
+
 class Calls:
     """The parameters of a group that have state, each bound once for every route in use.
 
@@ -53,16 +75,14 @@ class Calls:
 
     def __init__(
         self,
-        signature: Signature,
-        backend: str,
+        plans: Plans,
         seed: int,
         parameters: Sequence[Tensor],
         states: Sequence[State | None],
     ) -> None:
-        self._signature, self._backend, self._seed = signature, backend, seed
+        self._plans, self._backend, self._seed = plans, plans.backend, seed
         self._parameters, self._states = list(parameters), states
         self._tensors, self._forms = _fingerprint(parameters, states)
-        self._plans: dict[tuple[int, Kind], Plan] = {}
         self._groups: dict[_Route, TableGroup] = {}
         self._last_routes: dict[int, _Route] = {}
         # Tables that one library can take together. Those that share memory go in turn.
@@ -110,11 +130,11 @@ class Calls:
             first = next(iter(own.values()), 1.0)
             scales = scales_tensor([own.get(at, first) for at in range(count)], device)
             if step.scales is not None:
-                shared = step.scales.to(device, non_blocking=not device.type == "cpu")
+                shared = step.scales.to(device, non_blocking=device.type != "cpu")
                 scales = shared if scales is None else scales * shared
             skip = step.skip
             if skip is not None:
-                skip = skip.to(device, non_blocking=not device.type == "cpu")
+                skip = skip.to(device, non_blocking=device.type != "cpu")
             frozen = () if len(members) == count else set(range(count)).difference(dict(members))
             rules = Rule.SKIP_ZERO_ROWS | (Rule.WAS_CHECKED if route.was_checked else Rule.NONE)
             lookups = lookups_of(members) or [_empty_lookup(group)]
@@ -126,7 +146,7 @@ class Calls:
             parts: Parts = (self._as_part(parameter, grad, place(index)),)
             return _Route(tables, parts[0].source.origin.kind, False), parts
         if not (parts := grad.contents.parts):  # zeros, which count as a step
-            unpooled = _Route(tables, Kind("none", parameter.dtype, "error"), True)
+            unpooled = _Route(tables, _unpooled(parameter.dtype), True)
             return self._last_routes.get(index, unpooled), ()
         parts = for_one_call(parts)
         route = self._last_routes[index] = _Route(tables, parts[0].source.origin.kind, True)
@@ -146,7 +166,7 @@ class Calls:
                 f"{place}its gradient is sparse, but not by rows; use to_sparse(1) or to_dense()"
             )
         rows = rows.float() if rows.dtype is torch.float64 else rows
-        kind = Kind("none", rows.dtype, "error")
+        kind = _unpooled(rows.dtype)
         origin = origin_of(kind, grad.shape, rows.dtype, grad.device, None, self._backend)
         return Part(Source(origin, one_bag(ids), rows), 0)
 
@@ -173,15 +193,7 @@ class Calls:
         members = self._members[route.tables]
         parameters = [self._parameters[index] for index in members]
         states = [self._states[index] or {} for index in members]
-        dtype, device = parameters[0].dtype, parameters[0].device
-        if (plan := self._plans.get((route.tables, route.kind))) is None:
-            dims = {each.shape[1] for each in self._parameters if each.dtype == dtype}
-            signature = attrs.evolve(
-                self._signature, dims=dims, dtype=dtype, **route.kind._asdict()
-            )
-            plan = self._plans[route.tables, route.kind] = plan_for(
-                signature, self._backend, device
-            )
+        plan, device = self._plans.of(parameters[0], route.kind), parameters[0].device
         step, seed, skipped = (memory.new_counter(n, device) for n in (0, self._seed, 0))
         storage = Storage(
             tables,

@@ -76,12 +76,14 @@ def follow(state: State, plan: Plan, parameter: Tensor, place: str) -> None:
     """Make the state if there is none, and bring it to its parameter's device."""
     if not state or (state["step"].is_meta and not parameter.is_meta):
         state.update(new_state(plan, parameter))
-    for name, kind in plan.states.items():
-        if state[name].shape != kind.shape(*parameter.shape):
-            raise SpecError(
-                f"{place}it has changed its shape to {list(parameter.shape)}, and its state has "
-                f"{list(state[name].shape)}; make a new SparseOptimizer for it"
-            )
+    shapes = {name: kind.shape(*parameter.shape) for name, kind in plan.states.items()}
+    if parameter.shape[1] not in plan.signature.dims or any(
+        state[name].shape != shape for name, shape in shapes.items()
+    ):
+        raise SpecError(
+            f"{place}it has changed its shape to {list(parameter.shape)}; make a new "
+            "SparseOptimizer for it"
+        )
     state.update({name: _beside(parameter, value, copy=False) for name, value in state.items()})
 
 

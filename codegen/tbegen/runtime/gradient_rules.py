@@ -201,6 +201,11 @@ def _norm(
     return norm.reshape(1, 1) if keep else norm
 
 
+def _keeps_zero(name: str, first: Any = None, second: Any = None, *_: Any, **named: Any) -> bool:
+    least, most = (None, first) if name == "clamp_max" else (first, second)
+    return name == "nan_to_num" or (not named and (least or 0) <= 0 <= (most or 0))
+
+
 @_rule(
     *(
         getattr(aten, name + suffix).default
@@ -209,7 +214,7 @@ def _norm(
     )
 )
 def _on_rows(op: Any, x: RowGradient, *args: Any, **kwargs: Any) -> Any:
-    if not is_lazy(x) or op(torch.zeros((), device="cpu"), *args, **kwargs) != 0:
+    if not is_lazy(x) or not _keeps_zero(_name(op).rstrip("_"), *args, **kwargs):
         return NotImplemented
     if not x.contents.parts:
         return _result(op, x, ())

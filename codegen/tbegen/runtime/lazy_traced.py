@@ -151,7 +151,7 @@ def _parts(tokens: Sequence[Tensor], tables: Sequence[int]) -> Parts:
 
 
 class _Tokens(Tensor):
-    """A lazy gradient inside a graph. It is never in `.grad`, where it would stop a recompilation."""
+    """A lazy gradient inside a graph. In `.grad` it would stop a recompilation."""
 
     tokens: Sequence[Tensor]
     tables: tuple[int, ...]
