@@ -39,12 +39,19 @@ def test_generated_kernels_beside_both_peers(tmp_path, capsys):
     ("optimizer", "pooling"), [("adam", "sum"), ("adagrad", "mean"), ("sgd", "none")]
 )
 def test_every_contender_agrees_with_torch_optim(tmp_path, optimizer, pooling):
-    names = ["torch", "tbegen", "unfused", "sparse_optimizer"]
+    names = ["torch", "tbegen", "unfused", "clipped", "converted", "sparse_optimizer"]
+    names += ["torch_dense"]
     flags = ["--optimizer", optimizer, "--pooling", pooling, "--contenders", *names]
     _, found = measure(tmp_path, *REFERENCE, *flags)
     assert [name for _, name, metric in found if metric == "step"] == names
     assert ("small", "sparse_optimizer", "optimizer") in found
     assert ("small", "tbegen", "optimizer") not in found
+
+
+def test_adamw_races_torch_s_dense_one_and_sparse_adam(tmp_path):
+    flags = ["--optimizer", "adamw", "--contenders", "converted,torch_dense,torch"]
+    _, found = measure(tmp_path, *REFERENCE, *flags)
+    assert {key[1] for key in found} == {"converted", "torch_dense", "torch (SparseAdam)"}
 
 
 def test_a_gpus_floor_is_the_distinct_rows_and_state_with_ids_and_outputs():
@@ -137,9 +144,10 @@ def test_each_contender_follows_every_other_equally_often(names):
     assert pairs == sorted(2 * list(itertools.permutations(names, 2)))
 
 
-def test_building_and_training_need_no_second_copy_of_a_table(tmp_path):
+@pytest.mark.parametrize("unfused", ["false", "true"])
+def test_building_and_training_need_no_second_copy_of_a_table(tmp_path, unfused):
     (mine := tmp_path / "mine.yaml").write_text("{name: large, rows: 2_000_000, dim: 16}")
-    _, found = measure(tmp_path, "memory", "--custom_workloads", mine)
+    _, found = measure(tmp_path, "memory", "--custom_workloads", mine, "--unfused", unfused)
     sizes = {metric: each["p50"] for (_, _, metric), each in found.items()}
     assert sizes["tables"] == pytest.approx(2 * (16 + 1) * 4)
     assert sizes["building"] < 16

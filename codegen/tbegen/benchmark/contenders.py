@@ -13,7 +13,7 @@ from tbegen.benchmark.bare_loop import BareLoop
 from tbegen.benchmark.batches import Ids
 from tbegen.benchmark.checkout import Checkout, Setup, Unavailable
 from tbegen.errors import BuildError
-from tbegen.nn import SparseOptimizer, TableBatchedEmbedding
+from tbegen.nn import SparseOptimizer, TableBatchedEmbedding, convert
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.state import State
 
@@ -46,9 +46,12 @@ class Contender:
     backward: Callable[[Any, torch.Tensor], object] = torch.Tensor.backward
     computes: bool = True
     """False if it only moves memory, and has no result to check."""
+    clips: bool = False
 
     def run_optimizer(self) -> None:
         if self.optimizer is not None:
+            if self.clips:  # a limit that is never reached costs as much as any other
+                torch.nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], 1e30)
             # The default, without a warning.
             with torch.sparse.check_sparse_tensor_invariants(False):
                 self.optimizer.step()
@@ -71,9 +74,7 @@ def bare_loop(setup: Setup) -> Contender:
     )
 
 
-def unfused(setup: Setup) -> Contender:
-    if setup.dtype is torch.float16:
-        raise Unavailable("torch cannot accumulate sparse float16 gradients")
+def unfused(setup: Setup, clips: bool = False) -> Contender:
     module = TableBatchedEmbedding(
         setup.tables,
         None,
@@ -83,13 +84,15 @@ def unfused(setup: Setup) -> Contender:
         backend=setup.backend,
     )
     optimizer = SparseOptimizer(module.parameters(), setup.optimizer, backend=setup.backend)
-    return Contender(module.weights(), module, optimizer=optimizer)
+    return Contender(module.weights(), module, optimizer=optimizer, clips=clips)
 
 
 def stock_torch(setup: Setup) -> Contender:
     bags = _Bags(setup)
     settings = _plain_settings(setup.optimizer)
     make = _TORCH_OPTIMIZERS.get(type(setup.optimizer))
+    if type(setup.optimizer) is optim.AdamW:
+        return bags.contender(torch.optim.SparseAdam(bags.parameters()), substitute="SparseAdam")
     if make is None or settings is None:
         return bags.contender(torch.optim.SGD(bags.parameters(), lr=0.01), substitute="SGD")
     return bags.contender(make(bags.parameters(), **settings))
@@ -99,6 +102,20 @@ def torch_with_sparse_optimizer(setup: Setup) -> Contender:
     bags = _Bags(setup)
     optimizer = SparseOptimizer(bags.parameters(), setup.optimizer, backend=setup.backend)
     return bags.contender(optimizer)
+
+
+def converted(setup: Setup) -> Contender:
+    bags = convert(_Bags(setup, sparse=False), backend=setup.backend)
+    optimizer = SparseOptimizer(bags.parameters(), setup.optimizer, backend=setup.backend)
+    return bags.contender(optimizer)
+
+
+def dense_torch(setup: Setup) -> Contender:
+    kind, settings = type(setup.optimizer), _plain_settings(setup.optimizer)
+    if settings is None or not hasattr(torch.optim, kind.__name__):
+        raise Unavailable(f"it has no fused {kind.__name__} like this one")
+    bags, make = _Bags(setup, sparse=False), getattr(torch.optim, kind.__name__)
+    return bags.contender(make(bags.parameters(), fused=True, **settings))
 
 
 def fbgemm(setup: Setup, experimental: bool = False) -> Contender:
@@ -139,7 +156,10 @@ CONTENDERS: dict[str, Callable[[Setup], Contender]] = {
     "tbegen": fused,
     "fbgemm": fbgemm,
     "torch": stock_torch,
+    "torch_dense": dense_torch,
     "unfused": unfused,
+    "clipped": functools.partial(unfused, clips=True),
+    "converted": converted,
     "sparse_optimizer": torch_with_sparse_optimizer,
     "bare_loop": bare_loop,
 }
@@ -176,16 +196,16 @@ def _import_fbgemm() -> Any:
 
 def _plain_settings(optimizer: Any) -> dict[str, Any] | None:
     """A built-in's `lr` and `eps`, which peers also take; None if anything else was changed."""
-    if type(optimizer) not in _FBGEMM_OPTIMIZERS:
+    if type(optimizer) not in (*_FBGEMM_OPTIMIZERS, optim.AdamW):
         return None
     settings = {key: getattr(optimizer, key) for key in ("lr", "eps") if hasattr(optimizer, key)}
     return settings if optimizer == type(optimizer)(**settings) else None
 
 
 class _Bags(torch.nn.ModuleList):
-    """A stock module for each table, with sparse gradients."""
+    """A stock module for each table."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, sparse: bool = True) -> None:
         if setup.dtype is not torch.float32:
             raise Unavailable("nn.EmbeddingBag is compared in float32 only")
         self._pools = setup.pooling != "none"
@@ -195,13 +215,13 @@ class _Bags(torch.nn.ModuleList):
                 torch.nn.EmbeddingBag.from_pretrained, mode=setup.pooling, include_last_offset=True
             )
         weights = [torch.empty(t.rows, t.dim, device=setup.device) for t in setup.tables]
-        super().__init__(make(weight, freeze=False, sparse=True) for weight in weights)
+        super().__init__(make(weight, freeze=False, sparse=sparse) for weight in weights)
 
     def forward(self, *batches: Ids) -> torch.Tensor:
         pairs = zip(self, batches, strict=True)
-        if self._pools:
-            return torch.cat([bag(*ids) for bag, ids in pairs], dim=1)
-        return torch.cat([table(ids.indices) for table, ids in pairs])
+        outputs = [table(*ids) if self._pools else table(ids.indices) for table, ids in pairs]
+        output: torch.Tensor = outputs[0] if len(self) == 1 else torch.cat(outputs, int(self._pools))
+        return output
 
     def contender(self, optimizer: torch.optim.Optimizer, substitute: str = "") -> Contender:
         weights = [weight.detach() for weight in self.parameters()]

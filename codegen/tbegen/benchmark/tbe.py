@@ -22,15 +22,19 @@ from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.errors import SpecError
 from tbegen.spec.validation import DTYPES
 
-Name = Literal["tbegen", "fbgemm", "torch", "unfused", "sparse_optimizer", "bare_loop"]
+Name = Literal[
+    "tbegen", "fbgemm", "torch", "torch_dense", "unfused", "clipped", "converted",
+    "sparse_optimizer", "bare_loop"
+]
 
 
 @attrs.frozen
 class ContenderOptions:
     contenders: tuple[Name, ...] = option(
         ("tbegen", "fbgemm", "torch", "bare_loop"),
-        "ratios are to the first. torch is nn.EmbeddingBag with torch.optim; unfused is our "
-        "module, and sparse_optimizer is nn.EmbeddingBag, with tbegen.SparseOptimizer; "
+        "ratios are to the first. torch is nn.EmbeddingBag with torch.optim, and torch_dense that "
+        "with dense gradients. These use tbegen.SparseOptimizer: unfused is our module, clipped "
+        "that with torch's clipping, converted our nn.EmbeddingBag, and sparse_optimizer torch's. "
         "bare_loop only reads and rewrites each distinct row, which is the CPU's limit",
     )
     baseline: Path | None = option(None, "another checkout of tbegen, to race as well")
