@@ -81,7 +81,7 @@ def test_a_program_is_saved_with_every_update(backend, strict, order, tmp_path):
             output.sum().backward()
     if order == "train, export":
         program = torch.export.export(module, arguments, strict=strict)
-    at_once = [table.clone() for table in program.constants.values()]  # sooner than any save
+    at_once = [table.detach().clone() for table in program.state_dict.values()]  # before any save
     torch.export.save(program, tmp_path / "program.pt2")
     assert_same(at_once, twin.weights())
     assert_same(torch.export.load(tmp_path / "program.pt2").module()(*arguments), twin(*arguments))

@@ -30,6 +30,7 @@ from tbegen.spec.table import TableIndex
 
 _Self = TypeVar("_Self", bound="StoredTables")
 _weight_of = operator.itemgetter("weight")
+_shape_of = operator.attrgetter("shape")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -122,6 +123,7 @@ class StoredTables(TableModule, Holder):
         storage = attrs.evolve(storage, weights=[part.weight for part in self._parts])
 
         self._parameter_dicts = [torch_private.parameters_of(part) for part in self._parts]
+        self._shapes = [(table.rows, table.dim) for table in storage.tables]
         self._features = len(storage.feature_table_map)
         self._device = storage.step.device
         self._is_meta = storage.step.is_meta
@@ -140,8 +142,10 @@ class StoredTables(TableModule, Holder):
 
     def _follow_holders(self) -> None:
         """A tensor may be replaced at any time, as when weights are tied or loaded one by one."""
-        weights = map(_weight_of, self._parameter_dicts)
-        if self.link.has_changed or any(map(operator.is_not, weights, self._group.storage.weights)):
+        weights, bound = map(_weight_of, self._parameter_dicts), self._group.storage.weights
+        # Kernels follow `.data = ...` by themselves, but a gradient takes the table's shape.
+        is_resized = self._fused is None and list(map(_shape_of, bound)) != self._shapes
+        if self.link.has_changed or is_resized or any(map(operator.is_not, weights, bound)):
             self._adopt(self._current())
 
     def _adopt(self, storage: Storage) -> None:
@@ -152,10 +156,12 @@ class StoredTables(TableModule, Holder):
         device = real[0].device if real else self._device
         dtype = next((w.dtype for w in storage.weights if not w.is_meta), signature.dtype)
         bound = checkpoint.entries(self._group.storage)
+        shapes = {entries[key]: tuple(tensor.shape) for key, tensor in bound.items()}
+        shapes |= zip(storage.weights, self._shapes, strict=True)
         for key, tensor in entries.items():
-            if tensor.shape != bound[key].shape:
+            if tensor.shape != shapes[tensor]:
                 raise SpecError(
-                    f"{key} now has shape {list(tensor.shape)}, not {list(bound[key].shape)}; to "
+                    f"{key} now has shape {list(tensor.shape)}, not {list(shapes[tensor])}; to "
                     "resize a table, build a new module"
                 )
         dtypes = {entries[key]: tensor.dtype for key, tensor in bound.items()}
