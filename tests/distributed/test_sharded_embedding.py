@@ -236,7 +236,7 @@ def train_with_a_branch():
     wrapped(*batches_for(0)[dist.get_rank()].arguments()).sum().backward()
     assert_close(model.weight.grad, torch.tensor(2 * 0.7 * SIZES[0][1] / 2))
     assert model.embedding.state_dict()["step"] == 1
-    groups = (model.embedding._group, dist.group.WORLD)
+    groups = (model.embedding._ranks, dist.group.WORLD)
     assert len({group._get_backend(torch.device("cpu")).options._timeout for group in groups}) == 1
 
 

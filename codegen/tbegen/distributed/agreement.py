@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from tbegen.errors import BuildError, SpecError
 
-_KINDS = (BuildError, SpecError, IndexError, TypeError, ValueError)
+_KINDS = (BuildError, SpecError, FloatingPointError, IndexError, TypeError, ValueError)
 
 
 def raise_everywhere(error: Exception | None, group: dist.ProcessGroup) -> NoReturn:

@@ -7,6 +7,8 @@ import attrs
 import torch
 
 from tbegen.engine import Batch
+from tbegen.runtime.batch import bag_lengths
+from tbegen.runtime.native import padding_rows
 from tbegen.spec import Table
 
 
@@ -60,11 +62,11 @@ class Ownership:
         self._slot_ranks = self._tensor([rank for rank, _ in slots])
         self._bases = self._tensor(bases[:-1])
         self._rows = self._tensor([table.rows for table in tables])
-        padding = [-1 if table.padding_idx is None else table.padding_idx for table in tables]
+        padding = padding_rows(tables)
         self._padding = self._tensor(padding) if max(padding) >= 0 else None
 
     def bucket(self, batch: Batch) -> Buckets:
-        ids, lengths = _integers("indices", batch.indices), self._bag_lengths(batch)
+        ids, lengths = batch.indices.long(), bag_lengths(batch)
         size, slots = len(lengths) // len(self.tables), len(self.slot_features)
         bags = torch.repeat_interleave(lengths, output_size=len(ids))
         features = bags // max(size, 1)
@@ -91,34 +93,5 @@ class Ownership:
         local_ids = (keys - self._first_keys[ranges]).int()[positions]
         return Buckets(size, positions, local_ids, per_bag.int(), counts, skipped)
 
-    def _bag_lengths(self, batch: Batch) -> torch.Tensor:
-        offsets, features = _integers("offsets", batch.offsets), len(self.tables)
-        if len(offsets) == 0 or (len(offsets) - 1) % features:
-            raise ValueError(
-                f"offsets has {len(offsets)} entries; with {features} features it needs "
-                f"{features} * batch size + 1, the last being the number of ids"
-            )
-        if (ends := [int(offsets[0]), int(offsets[-1])]) != [0, len(batch.indices)]:
-            raise ValueError(
-                f"offsets runs from {ends[0]} to {ends[1]}; it must run from 0 to the number of "
-                f"ids, which is {len(batch.indices)}"
-            )
-        if len(falls := (offsets[1:] < offsets[:-1]).nonzero()):
-            at = int(falls[0]) + 1
-            raise ValueError(
-                f"offsets falls from {int(offsets[at - 1])} to {int(offsets[at])} at position "
-                f"{at}; it must never decrease"
-            )
-        return offsets.diff()
-
     def _tensor(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
-
-
-def _integers(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            f"{name} is {tensor.dtype} of shape {list(tensor.shape)}; pass a 1-d tensor of int32 "
-            "or int64"
-        )
-    return tensor.long()

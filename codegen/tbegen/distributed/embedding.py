@@ -1,7 +1,7 @@
 """`ShardedEmbedding`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterable
+from typing import NoReturn, TypeVar
 
 import attrs
 import torch
@@ -11,14 +11,18 @@ from torch.distributed.tensor import DTensor
 
 from tbegen import compiler
 from tbegen.distributed.bucketing import Ownership
+from tbegen.distributed.holders import hold
 from tbegen.distributed.routing import RoutedBatch, routing_group
-from tbegen.distributed.shards import LocalShards, shared_seed
+from tbegen.distributed.shards import JointStep, ShardGroup, shared_seed
 from tbegen.distributed.tables import shard_tables
-from tbegen.engine import Batch
+from tbegen.engine import Batch, Storage
 from tbegen.errors import SpecError
-from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint
-from tbegen.runtime import make_batch, target_for, torch_private
+from tbegen.nn.base import ParameterlessTables, SavedTables, Transform, transformed
+from tbegen.nn.holders import Holder, Link
+from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.runtime import make_batch, new_storage, target_for
+from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.optimizer import hyperparameters
 from tbegen.spec.table import TableIndex
@@ -27,7 +31,7 @@ from tbegen.spec.validation import whole_number
 _Self = TypeVar("_Self", bound="ShardedEmbedding")
 
 
-class ShardedEmbedding(torch.nn.Module):
+class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
     """A `TableBatchedEmbedding` whose rows are spread over the ranks of `mesh`.
 
     Each rank passes its own batch, and gradients are averaged over ranks. Construction, `route`,
@@ -48,23 +52,29 @@ class ShardedEmbedding(torch.nn.Module):
         output_dtype: torch.dtype = torch.float32,
         stochastic_rounding: bool = True,
         on_bad_index: str = "error",
+        grad_scaler: torch.amp.GradScaler | None = None,
         backend: str = "auto",
         large_table_bytes: int = 2**26,
     ) -> None:
-        super().__init__()
+        super().__init__(Link(), {})
         if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
             raise SpecError(f"mesh is {mesh!r}; pass a DeviceMesh that holds this rank")
         if optimizer is None:
             raise SpecError("optimizer is None, but shards are trained in backward; pass one")
+        if pooling == "max":
+            raise SpecError(
+                "pooling is 'max', but the owners of a bag's rows can only add them up; use "
+                "pooling='none', and take the maximum of its output"
+            )
         if mesh.ndim > 1 and mesh.size() < dist.get_world_size():
             raise SpecError(f"mesh is {mesh!r}; pass a 1-d mesh, or one that holds all ranks")
         self.mesh = mesh if mesh.ndim == 1 else init_device_mesh(mesh.device_type, (mesh.size(),))
         self._device = torch.empty(0, device=mesh.device_type).device
-        self._group = routing_group(self.mesh.get_group(), self._device)
+        self._ranks = routing_group(self.mesh.get_group(), self._device)
         named = arguments.named_tables(tables)
         features = arguments.feature_tables(feature_table_map, len(named))
         large = whole_number("large_table_bytes", large_table_bytes, 0, 2**63)
-        self.signature = Signature(
+        self._signature = Signature(
             optimizer,
             pooling,
             enable_async_update,
@@ -76,12 +86,14 @@ class ShardedEmbedding(torch.nn.Module):
             targets=[target_for(backend, self._device)],
         )
         arguments.require_supported(self.signature)
+        self.optimizer = FusedOptimizer(optimizer, grad_scaler)
         self._require_equal_on_all_ranks(
             **self.signature.describe(),
             hyperparameters=hyperparameters(optimizer),
             tables=named,
             feature_table_map=features,
             large_table_bytes=large,
+            grad_scaler="enabled" if grad_scaler and grad_scaler.is_enabled() else None,
         )
 
         # Owners only add up, in float32. The rank that asked checks ids, divides and casts.
@@ -92,7 +104,7 @@ class ShardedEmbedding(torch.nn.Module):
             on_bad_index="error",
         )
         plan = compiler.plan(kernels)
-        seed = shared_seed(self._group, self._device)
+        seed = shared_seed(self._ranks, self._device)
         self._tables = shard_tables(named, plan, self.mesh, large)
         self._index_of = TableIndex(table.name for table in named)
         for table in self._tables:
@@ -103,20 +115,29 @@ class ShardedEmbedding(torch.nn.Module):
             on_bad_index == "skip",
             self._device,
         )
-        owned = [features[f] for f in self._ownership.features_of[self._group.rank()]]
-        self._shards = LocalShards(
-            plan,
-            backend,
+        owned = [features[f] for f in self._ownership.features_of[self._ranks.rank()]]
+        storage = new_storage(
             [Table(len(t.local_rows), t.table.dim, t.table.name) for t in self._tables],
-            [table.local_rows.start for table in self._tables],
-            owned * self._group.size(),  # so that ids are used in the order in which they arrive
+            owned * self._ranks.size(),  # so that ids are used in the order in which they arrive
             [table.local_weight() for table in self._tables],
             [table.local_states() for table in self._tables],
-            seed,
+            self._device,
+            seed=seed,
+            counts_frozen=plan.reads_step,
+            row_ids=[table.local_rows.start for table in self._tables],
         )
-        self.optimizer = self._shards.optimizer
+        self._joint = JointStep(self._ranks, self._device, kernels, self.optimizer.scaling)
+        self._frozen: set[int] = set()
+        self._group = group = ShardGroup(plan, storage, backend, self._joint)
+        self._fused = group.fused(self.optimizer, self._frozen.copy)
+        self.link.follow = group.follow
+        hold(self, checkpoint.entries(self._saved()))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @property
+    def signature(self) -> Signature:
+        return self._signature
+
+    @uncompiled
     def route(
         self,
         indices: torch.Tensor,
@@ -128,14 +149,16 @@ class ShardedEmbedding(torch.nn.Module):
         No row is read until then, so the batch may be routed before earlier ones have trained.
         """
 
-        def prepare() -> Batch:
-            self._shards.engine.build()  # a failed build, too, is raised on every rank
+        def prepare() -> Batch:  # whose errors are raised on every rank
+            self._group.build()
+            self._joint.raise_refusal()
+            self._refuse_replacements()
             features = len(self._ownership.tables)
             return make_batch(indices, offsets, per_sample_weights, None, features, self._device)
 
-        return RoutedBatch(self._ownership, self._group, self.signature.pooling, prepare)
+        return RoutedBatch(self._ownership, self._ranks, self.signature.pooling, prepare)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def forward(
         self,
         indices: torch.Tensor | RoutedBatch,
@@ -151,8 +174,8 @@ class ShardedEmbedding(torch.nn.Module):
             raise ValueError("another module routed this batch; call this module's route()")
         else:
             routed = indices
-        output: torch.Tensor = routed._look_up(self._shards)
-        self._shards.engine.storage.skipped.add_(routed._buckets.skipped)
+        output = routed._look_up(lambda batch: self._joint.watched(self._fused(batch)))
+        self._group.storage.skipped.add_(routed._buckets.skipped)
         return output.to(self.signature.output_dtype)
 
     def weights(self) -> list[DTensor]:
@@ -171,33 +194,25 @@ class ShardedEmbedding(torch.nn.Module):
 
     def skipped_ids(self) -> int:
         """How many of this rank's ids lookups have left out under `on_bad_index="skip"`."""
-        return int(self._shards.settled().skipped)
+        return int(self._settled().skipped)
 
-    def flush(self) -> None:
-        """Wait for this rank's pending work, and raise its errors."""
-        self._shards.engine.wait()
+    def _set_frozen(self, index: int, frozen: bool) -> None:
+        (self._frozen.add if frozen else self._frozen.discard)(index)
 
-    def freeze(self, table: str | int) -> None:
-        """Stop training this rank's rows of a table, given by name or index."""
-        self._shards.frozen.add(self._index_of(table))
+    def _shape_text(self, index: int) -> str:
+        return f"{self._tables[index].table.rows} x {self._tables[index].table.dim}"
 
-    def unfreeze(self, table: str | int) -> None:
-        self._shards.frozen.discard(self._index_of(table))
-
-    def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
-        for index in range(len(self._tables)):
-            (self.unfreeze if requires_grad else self.freeze)(index)
-        return self
-
-    def extra_repr(self) -> str:
-        return (
-            f"{len(self._tables)} tables on {self._group.size()} ranks, "
-            f"optimizer={self.signature.optimizer}, pooling={self.signature.pooling!r}"
-        )
+    def _refuse_replacements(self) -> None:
+        if self.link.has_changed:
+            hold(self, checkpoint.entries(self._saved()))
+            raise SpecError(
+                "a tensor of a ShardedEmbedding was replaced, and has been put back, since shards "
+                "share their buffers; copy into it, or use load_state_dict"
+            )
 
     def _require_equal_on_all_ranks(self, **ours: object) -> None:
-        everyone = [{name: repr(value) for name, value in ours.items()}] * self._group.size()
-        dist.all_gather_object(everyone, everyone[0], self._group)
+        everyone = [{name: repr(value) for name, value in ours.items()}] * self._ranks.size()
+        dist.all_gather_object(everyone, everyone[0], self._ranks)
         for rank, theirs in enumerate(everyone):
             for name, value in theirs.items():
                 if value != everyone[0][name]:
@@ -206,54 +221,18 @@ class ShardedEmbedding(torch.nn.Module):
                         f"{rank}; build ShardedEmbedding with the same arguments on every rank"
                     )
 
-    def _entries(self) -> dict[str, torch.Tensor]:
+    def _saved(self) -> Storage:
         states: list[dict[str, torch.Tensor]] = [{**table.state()} for table in self._tables]
-        whole = attrs.evolve(self._shards.settled(), weights=self.weights(), states=states)
-        return checkpoint.entries(whole)
+        return attrs.evolve(self._settled(), weights=self.weights(), states=states)
 
-    def _apply(
-        self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> _Self:
-        probe = fn(torch.empty(0, dtype=self.signature.dtype, device=self._device))
-        if (probe.device, probe.dtype) != (self._device, self.signature.dtype):
+    def _apply(self: _Self, fn: Transform, recurse: bool = True) -> _Self:
+        cast = transformed(fn, self.signature.dtype, self._device)
+        if (cast.device, cast.dtype) != (self._device, self.signature.dtype):
             raise SpecError(
-                f"a ShardedEmbedding cannot become {probe.dtype} on {probe.device}; build it with "
+                f"a ShardedEmbedding cannot become {cast.dtype} on {cast.device}; build it with "
                 "that dtype and a mesh on that device, and move or cast only the other modules"
             )
         return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        destination.update((prefix + key, tensor) for key, tensor in self._entries().items())
-
-    @uninterrupted()
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Mapping[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Each entry may be sharded or whole."""
-        ours = self._entries()
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        given = checkpoint.upgraded(given, self._shards.settled())
-        missing = [prefix + key for key in ours if key not in given]
-        unexpected = [prefix + key for key in given if key not in ours]
-        problems = checkpoint.mismatches(ours, given, prefix, assign=False)
-        missing_keys += missing
-        unexpected_keys += unexpected
-        error_msgs += problems
-        if problems or ((missing or unexpected) and torch_private.caller_is_strict()):
-            return
-        for key, tensor in ours.items():
-            if key in given:
-                tensor.copy_(given[key].detach())
-        self._shards.engine.note_change()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

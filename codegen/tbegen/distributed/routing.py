@@ -6,15 +6,17 @@ another has refused its batch.
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tbegen.distributed.agreement import raise_everywhere
-from tbegen.distributed.bucketing import Buckets, Ownership
+from tbegen.distributed.bucketing import Ownership
 from tbegen.distributed.transfers import add_up, return_weight_gradient, send_rows
 from tbegen.engine import Batch
+from tbegen.runtime import torch_private
+from tbegen.runtime.batch import check_layout
 
 _twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
     weakref.WeakKeyDictionary()
@@ -30,9 +32,7 @@ def routing_group(group: dist.ProcessGroup, device: torch.device) -> dist.Proces
     if group is not dist.group.WORLD:
         return group
     if group not in _twins:
-        backend: Any = group._get_backend(device)
-        options = getattr(backend, "options", None)  # gloo's and NCCL's hold the user's timeout
-        _twins[group] = dist.new_group(timeout=getattr(options, "_timeout", None))
+        _twins[group] = dist.new_group(timeout=torch_private.timeout_of(group, device))
     return _twins[group]
 
 
@@ -64,8 +64,10 @@ class RoutedBatch:
         try:
             with torch.enable_grad():  # the lookup may need gradients where routing does not
                 batch = prepare()
-                self._buckets = ownership.bucket(batch)
-                self._weights = _sorted_weights(batch, self._buckets, pooling)
+                check_layout(batch, len(ownership.tables), pooling)
+                self._buckets, weights = ownership.bucket(batch), batch.per_sample_weights
+                positions = self._buckets.positions
+                self._weights = None if weights is None else weights.index_select(0, positions)
             self._id_count = len(batch.indices)
             messages = self._pack()
             payload = torch.cat([part for message in messages for part in message])
@@ -171,19 +173,3 @@ class RoutedBatch:
         sizes.index_add_(0, lengths.new_tensor(self._ownership.slot_features), lengths)
         repeats = lengths.new_tensor(dims)
         return sizes.clamp_(min=1).float().T.repeat_interleave(repeats, 1, output_size=sum(dims))
-
-
-def _sorted_weights(batch: Batch, buckets: Buckets, pooling: str) -> torch.Tensor | None:
-    weights = batch.per_sample_weights
-    if weights is None:
-        return None
-    if pooling == "none":
-        raise ValueError(
-            'per_sample_weights needs pooling "sum" or "mean"; multiply the output instead'
-        )
-    if weights.dtype != torch.float32 or weights.shape != batch.indices.shape:
-        raise ValueError(
-            f"per_sample_weights is {weights.dtype} of shape {list(weights.shape)}; pass floats "
-            f"of shape [{len(batch.indices)}], one for each id"
-        )
-    return weights.index_select(0, buckets.positions)

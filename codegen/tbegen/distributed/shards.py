@@ -1,59 +1,22 @@
-"""The rows that one rank owns, bound to generated kernels."""
+"""The rows that one rank owns, and the step that all ranks make on theirs together."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from tbegen.compiler import Plan
-from tbegen.engine import Batch, Storage
+from tbegen.distributed.agreement import raise_everywhere
+from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.runtime import FusedLookup, TableGroup, memory
-from tbegen.spec import Table
+from tbegen.runtime import FusedLookup, TableGroup, memory, torch_private
+from tbegen.runtime.scaling import Scaling, is_float16_autocast
+from tbegen.spec import Signature
 
-
-class LocalShards:
-    """Looks up local ids and, in backward, updates their rows. The caller owns the tensors."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        backend: str,
-        tables: Sequence[Table],
-        first_ids: Sequence[int],
-        feature_table_map: Sequence[int],
-        weights: Sequence[torch.Tensor],
-        states: Sequence[dict[str, torch.Tensor]],
-        seed: int,
-    ) -> None:
-        assert plan.signature.optimizer is not None
-        step, seeded, skipped = (memory.new_counter(n, weights[0].device) for n in (0, seed, 0))
-        frozen_steps = [torch.zeros_like(step) for _ in tables if plan.reads_step]
-        storage = Storage(
-            tables,
-            feature_table_map,
-            weights,
-            states,
-            step,
-            seeded,
-            skipped,
-            frozen_steps,
-            row_ids=first_ids,
-        )
-        self.engine = TableGroup(plan, storage, backend)
-        self.optimizer = FusedOptimizer(plan.signature.optimizer)
-        self.frozen: set[int] = set()
-        self.fused = FusedLookup(
-            self.engine, self.optimizer, self.frozen.copy, agree=lambda _: None
-        )
-
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        return self.fused(batch)
-
-    def settled(self) -> Storage:
-        """The tensors, once no update is pending."""
-        self.engine.wait()
-        return self.engine.storage
+_Result = TypeVar("_Result")
 
 
 def shared_seed(group: dist.ProcessGroup, device: torch.device) -> int:
@@ -61,3 +24,118 @@ def shared_seed(group: dist.ProcessGroup, device: torch.device) -> int:
     seed = memory.new_counter(memory.draw_seed(), device)
     dist.broadcast(seed, group=group, group_src=0)
     return int(seed)
+
+
+class JointStep:
+    """Makes the updates that a backward brings to a module one step, which ranks skip together.
+
+    A rank may hold any number of the module's groups, or none. So the collectives are made here,
+    once on each rank, when all of its groups have handed their updates in.
+    """
+
+    def __init__(
+        self, ranks: dist.ProcessGroup, device: torch.device, signature: Signature, scaling: Scaling
+    ) -> None:
+        self.scaling = scaling
+        self.refusal: FloatingPointError | None = None
+        """Of a row that was not finite. Raised on this rank alone, it would strand the others."""
+        self._ranks, self._device = ranks, device
+        self._reports_at_once = signature.targets == ("cpu",) and not signature.enable_async_update
+        self._backward = torch_private.NO_BACKWARD
+        self._updates: list[Callable[[Tensor | None], None]] = []
+        self._skips: list[Tensor] = []
+
+    def require_scaler(self) -> None:
+        """For a rank that has no lookup of its own to ask this."""
+        if torch.is_grad_enabled() and is_float16_autocast(self._device.type):
+            self.scaling.require_scaler()
+
+    def watched(self, output: Tensor) -> Tensor:
+        """Every rank passes the output of each local lookup through this."""
+        if output.requires_grad:
+            output = output.view_as(output) if output.is_leaf else output
+            output.register_hook(self._begin)  # type: ignore[no-untyped-call]
+        return output
+
+    def vote(self, skip: Tensor) -> None:
+        self._skips.append(skip)
+
+    def hand_in(self, update: Callable[[Tensor | None], None]) -> None:
+        """`update` takes the `skip` that all ranks have agreed on."""
+        self._updates.append(update)
+
+    def raise_refusal(self) -> None:
+        """Call where an error reaches every rank, or where no rank waits for this one."""
+        refusal, self.refusal = self.refusal, None
+        if refusal is not None:
+            raise refusal
+
+    def _begin(self, grad: Tensor) -> None:
+        if self._backward != torch_private.backward_id():
+            self._backward, self._updates, self._skips = torch_private.backward_id(), [], []
+            # Queued from a callback, it follows the groups' own callbacks, and DDP's.
+            torch_private.after_backward(lambda: torch_private.after_backward(self._finish))
+
+    def _finish(self) -> None:
+        updates, skips, self._updates, self._skips = self._updates, self._skips, [], []
+        skip, scaler = None, self.scaling.scaler
+        if scaler is not None and scaler.is_enabled():
+            skip = self._greatest(skips)
+            torch_private.report_to_scaler(scaler, self, skip.reshape(()))
+        for update in updates:
+            try:
+                update(skip)
+            except FloatingPointError as error:
+                self.refusal = self.refusal or error
+        if self._reports_at_once:
+            refusal, self.refusal = self.refusal, None
+            if self._greatest([torch.tensor([float(refusal is not None)], device=self._device)]):
+                # After the steps of any other module, which an error would cut off.
+                torch_private.after_backward(lambda: raise_everywhere(refusal, self._ranks))
+
+    def _greatest(self, flags: Sequence[Tensor]) -> Tensor:
+        none = torch.zeros(1, dtype=torch.float32, device=self._device)
+        greatest = functools.reduce(torch.maximum, [flag.float() for flag in flags], none)
+        dist.all_reduce(greatest, dist.ReduceOp.MAX, self._ranks)
+        return greatest
+
+
+class ShardGroup(TableGroup):
+    """A group whose updates, and their errors, go through a `JointStep`."""
+
+    def __init__(self, plan: Plan, storage: Storage, backend: str, joint: JointStep) -> None:
+        super().__init__(plan, storage, backend)
+        self.joint = joint
+
+    def fused(
+        self, optimizer: FusedOptimizer, frozen: Callable[[], Collection[int]] = frozenset
+    ) -> FusedLookup:
+        return FusedLookup(self, optimizer, frozen, agree=self.joint.vote)
+
+    def lookup(self, batch: Batch, ticket: int = 0) -> Tensor:
+        return self._despite_refusal(super().lookup, batch, ticket)
+
+    def sample_weight_gradient(self, batch: Batch, grad: Tensor) -> Tensor:
+        return self._despite_refusal(super().sample_weight_gradient, batch, grad)
+
+    def apply(self, lookups: Sequence[Lookup], step: Step) -> None:
+        apply = super().apply
+        self.joint.hand_in(lambda skip: apply(lookups, step._replace(skip=skip)))
+
+    def follow(self) -> None:
+        self._despite_refusal(super().follow)
+
+    def wait(self) -> None:
+        try:
+            super().wait()
+        except FloatingPointError as error:
+            self.joint.refusal = self.joint.refusal or error
+        self.joint.raise_refusal()
+
+    def _despite_refusal(self, read: Callable[..., _Result], *args: Any) -> _Result:
+        """A read may bring up an earlier update's error, while other ranks wait for its rows."""
+        while True:
+            try:
+                return read(*args)
+            except FloatingPointError as error:
+                self.joint.refusal = self.joint.refusal or error

@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tbegen.kv import files, part
+from tbegen.kv import clock, files, part
 from tbegen.kv.engine import KeyValueEngine
 from tbegen.kv.files import StoreError
 from tbegen.kv.table import require_schema
-from tbegen.spec import forms
 
 VERSION = 1
 _MANIFEST = "manifest.json"
-_FORM = {"schema": dict, "step": forms.STEP, "seed": forms.INT64, "parts": [part.FORM]}
+_FORM = {"schema": dict, **clock.FORM, "parts": [part.FORM]}
 
 
 def save(engine: KeyValueEngine, folder: Path, incremental: bool) -> part.Saved:
@@ -40,8 +39,7 @@ def save(engine: KeyValueEngine, folder: Path, incremental: bool) -> part.Saved:
             try:
                 new, saved = part.write(store, path, incremental)
                 parts = [*earlier, new] if incremental else [new]
-                step, seed = engine.clock
-                body = {"schema": engine.store.schema, "step": step, "seed": seed, "parts": parts}
+                body = {"schema": engine.store.schema, **engine.clock.record(), "parts": parts}
                 files.write_record(folder / _MANIFEST, VERSION, body)
             except BaseException:
                 if all(entry["name"] != path.name for entry in _listed_parts(folder)):
@@ -60,17 +58,17 @@ def load(engine: KeyValueEngine, folder: Path) -> None:
     ):
         body = _read_manifest(folder)
         require_schema(engine.store.schema, body["schema"], f"the checkpoint in {folder}")
-        parts = body["parts"]
+        parts, saved = body["parts"], clock.Clock.read(body, len(engine.tables), folder / _MANIFEST)
         for entry in parts:
             part.verify(engine.native, folder, entry)
         engine.is_half_loaded = True
         engine.native("clear")
-        engine.set_clock(body["step"], body["seed"])
+        engine.set_clock(saved)
         for entry in parts:
             part.read(engine.native, folder / entry["name"], is_last=entry is parts[-1])
         _mark_saved(engine, parts)
         engine.is_half_loaded = False
-    engine.store.flush(*engine.clock)
+    engine.store.flush(engine.clock)
 
 
 def _mark_saved(engine: KeyValueEngine, parts: Sequence[Mapping[str, Any]]) -> None:

@@ -3,14 +3,13 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import attrs
 import torch
 
-from tbegen import compiler
+from tbegen.compiler import Plan
 from tbegen.engine import Engine
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
@@ -20,8 +19,9 @@ from tbegen.kv.part import Saved
 from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
 from tbegen.kv.table import KeyValueTable
 from tbegen.nn import arguments
+from tbegen.nn.base import ParameterlessTables, Transform, transformed
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.runtime import FusedLookup, TableGroup, make_batch, memory, target_for
+from tbegen.runtime import FusedLookup, TableGroup, make_batch, memory, plan_for
 from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Optimizer, Signature
 from tbegen.spec.table import TableIndex, named_tables
@@ -31,7 +31,7 @@ from tbegen.toolchain import library_for
 _Self = TypeVar("_Self", bound="KeyValueEmbedding")
 
 
-class KeyValueEmbedding(torch.nn.Module):
+class KeyValueEmbedding(ParameterlessTables):
     """Like `TableBatchedEmbedding`, but any int64 is an id, and rows appear as they are trained.
 
     The keywords are described in docs/key-value.md.
@@ -51,6 +51,7 @@ class KeyValueEmbedding(torch.nn.Module):
         dtype: torch.dtype = torch.float32,
         output_dtype: torch.dtype = torch.float32,
         stochastic_rounding: bool = True,
+        grad_scaler: torch.amp.GradScaler | None = None,
         device: torch.device | str | int | None = None,
         backend: str = "auto",
     ) -> None:
@@ -78,15 +79,10 @@ class KeyValueEmbedding(torch.nn.Module):
         self._backend = backend
         self._index_of = TableIndex(table.name for table in named)
         plan = self._plan(signature, device)
-        self.optimizer = FusedOptimizer(optimizer)
+        self.optimizer = FusedOptimizer(optimizer, grad_scaler)
         opened = OpenStore(store, named, plan, seed)
-        self._engine = KeyValueEngine(opened, named, features, evict_every, seed)
+        self._engine = KeyValueEngine(opened, named, features, evict_every)
         self._attach(plan, device)
-        self._engine.set_clock(opened.first_step, seed)
-
-    @property
-    def signature(self) -> Signature:
-        return self._fused.group.plan.signature
 
     @uncompiled
     def forward(
@@ -100,12 +96,12 @@ class KeyValueEmbedding(torch.nn.Module):
         """As for `TableBatchedEmbedding`. Only a lookup that can train adds or counts ids."""
         engine, sizes = self._engine, batch_size_per_feature_per_rank
         batch = make_batch(
-            indices, offsets, per_sample_weights, sizes, len(engine.features), self._device
+            indices, offsets, per_sample_weights, sizes, len(engine.features), self._group.device
         )
         with engine.lock:
             engine.is_training = self.training
             engine.keeps_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            look_up = self._fused if engine.keeps_graph else self._fused.group.lookup
+            look_up = self._fused if engine.keeps_graph else self._group.lookup
             return look_up(batch)
 
     @uncompiled
@@ -134,7 +130,7 @@ class KeyValueEmbedding(torch.nn.Module):
         """Copies of the rows' state, by name. `PerRow` state has the shape `[len(ids)]`."""
         index, ids = self._index_of(table), host_ids("ids", ids)
         with self._engine.lock:
-            return {name: self._read(index, ids, name) for name in self._fused.group.plan.states}
+            return {name: self._read(index, ids, name) for name in self._group.plan.states}
 
     @uninterrupted()
     def write(self, table: str | int, ids: torch.Tensor, rows: torch.Tensor) -> None:
@@ -150,7 +146,7 @@ class KeyValueEmbedding(torch.nn.Module):
             )
         rows = rows.detach().to("cpu", self.signature.dtype).resolve_neg().contiguous()
         with self._changing():
-            self._engine.native("write", index, ids, len(ids), rows, self._engine.clock[0])
+            self._engine.native("write", index, ids, len(ids), rows, self._engine.clock.step)
 
     @uninterrupted()
     def delete(self, table: str | int, ids: torch.Tensor) -> None:
@@ -175,7 +171,7 @@ class KeyValueEmbedding(torch.nn.Module):
         for stats in tables.values():
             totals.update(stats)
         totals["bytes"] += totals["queue_bytes"] + totals["rocksdb_bytes"]
-        return {**totals, "step": engine.clock[0], "tables": tables}
+        return {**totals, "step": engine.clock.step, "tables": tables}
 
     @uninterrupted()
     def flush(self) -> None:
@@ -206,33 +202,18 @@ class KeyValueEmbedding(torch.nn.Module):
         """
         self._engine.close(discard)
 
-    @uninterrupted()
-    def freeze(self, table: str | int) -> None:
-        """Stop training a table and adding rows to it. It is still looked up; no row expires."""
-        self._engine.set_frozen(self._index_of(table), True)
-
-    @uninterrupted()
-    def unfreeze(self, table: str | int) -> None:
-        self._engine.set_frozen(self._index_of(table), False)
-
-    def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
-        for index in range(len(self._engine.tables)):
-            (self.unfreeze if requires_grad else self.freeze)(index)
-        return self
-
-    def extra_repr(self) -> str:
-        tables, signature = self._engine.tables, self.signature
-        shapes = [f"{table.name!r}: {table.dim}" for table in tables[:8]]
-        shapes += [f"and {len(tables) - 8} more"] if len(tables) > 8 else []
-        return (
-            f"{', '.join(shapes)}, optimizer={signature.optimizer}, pooling={signature.pooling!r}"
-        )
-
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @uninterrupted()
+    def _set_frozen(self, index: int, frozen: bool) -> None:
+        self._engine.set_frozen(index, frozen)
+
+    def _shape_text(self, index: int) -> str:
+        return str(self._engine.tables[index].dim)
 
     @uninterrupted()
     def _read(
@@ -254,12 +235,12 @@ class KeyValueEmbedding(torch.nn.Module):
         with self._engine.settled():
             self._engine.native("read", table, ids, len(ids), list(columns).index(name), rows)
         torch.autograd.graph.increment_version(rows)
-        return rows.to(self._device) if out is None else out
+        return rows.to(self._group.device) if out is None else out
 
     @contextlib.contextmanager
     def _changing(self, to_load: bool = False) -> Iterator[None]:
         with self._engine.settled(release=True, to_load=to_load):
-            self._fused.group.version += 1
+            self._group.note_change()
             yield
 
     @contextlib.contextmanager
@@ -267,16 +248,19 @@ class KeyValueEmbedding(torch.nn.Module):
         """Giving up a pending lookup's slots lets `max_rows` remove rows that it has read."""
         with self._engine.lock:
             evicted = self._engine.evicted
-            with self._engine.settled(release=True):
-                self._fused.group.version += self._engine.evicted != evicted
-                yield
+            try:
+                with self._engine.settled(release=True):
+                    yield
+            finally:
+                if self._engine.evicted != evicted:
+                    self._group.note_change()
 
-    def _plan(self, signature: Signature, device: torch.device) -> compiler.Plan:
+    def _plan(self, signature: Signature, device: torch.device) -> Plan:
         if device.type == "meta":
             raise SpecError("key-value tables start empty and need no meta device; use 'cpu'")
-        return compiler.plan(attrs.evolve(signature, targets=[target_for(self._backend, device)]))
+        return plan_for(signature, self._backend, device)
 
-    def _attach(self, plan: compiler.Plan, device: torch.device) -> None:
+    def _attach(self, plan: Plan, device: torch.device) -> None:
         engine, backend = self._engine, self._backend
 
         def rows() -> Engine:
@@ -284,35 +268,28 @@ class KeyValueEmbedding(torch.nn.Module):
                 library_for(plan)  # here Ctrl-C can stop a build, which it cannot within a step
             return engine
 
-        group = TableGroup(plan, engine.attach(plan, backend, device), backend, rows)
+        self._group = group = TableGroup(plan, engine.attach(plan, backend, device), backend, rows)
         replaced = vars(self).get("_fused")
         self._fused = FusedLookup(group, self.optimizer, engine.frozen.copy, replaces=replaced)
-        self._device = device
 
     @uninterrupted()
-    def _apply(
-        self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> _Self:
+    def _apply(self: _Self, fn: Transform, recurse: bool = True) -> _Self:
         """Behind `.to()`, which moves the kernels and the output. Rows stay in the store."""
-        signature = self.signature
-        table, output = (
-            fn(torch.empty(0, dtype=dtype, device=self._device))
-            for dtype in (signature.dtype, signature.output_dtype)
-        )
-        if table.dtype != signature.dtype:
+        cast, device = self._transformed(fn)
+        if cast.dtype != self.signature.dtype:
             raise SpecError(
-                f"stored rows cannot be cast to {table.dtype}; pass dtype and output_dtype to "
+                f"stored rows cannot be cast to {cast.dtype}; pass dtype and output_dtype to "
                 "KeyValueEmbedding, and cast the model's other modules one by one"
             )
-        if table.is_cpu and table.is_shared():
+        if device.type == "cpu" and transformed(fn, cast.dtype, self._group.device).is_shared():
             raise SpecError(
                 "a key-value table cannot be in shared memory, so each process would train its own "
                 "copy; train it from threads, and share the model's other modules one by one"
             )
-        if (output.device, output.dtype) != (self._device, signature.output_dtype):
-            plan = self._plan(attrs.evolve(signature, output_dtype=output.dtype), output.device)
+        if (cast, device) != (self.signature, self._group.device):
+            plan = self._plan(cast, device)
             with self._engine.settled(release=True):
-                self._attach(plan, output.device)
+                self._attach(plan, device)
         return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -7,7 +7,6 @@ dropped without a backward leaks nothing, and a save or an eviction may come at 
 
 import atexit
 import contextlib
-import itertools
 import os
 import weakref
 from collections.abc import Iterator, Sequence
@@ -20,11 +19,13 @@ from tbegen.compiler import Plan
 from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.interrupts import uninterrupted
 from tbegen.kv import native
+from tbegen.kv.clock import Clock
 from tbegen.kv.files import StoreError
 from tbegen.kv.placement import InPlace, Placed, Staged
 from tbegen.kv.stores import OpenStore
 from tbegen.kv.table import KeyValueTable, first_values_key
-from tbegen.runtime import memory
+from tbegen.runtime import new_storage, torch_private
+from tbegen.runtime.batch import check_layout, first_bags, require_ids
 from tbegen.spec import Table
 
 _MOST_HELD = 4
@@ -37,18 +38,12 @@ class _Held(NamedTuple):
 
 
 def host_ids(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a 1-d tensor")
-    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() != 1:
-        raise ValueError(
-            f"{name} is {tensor.dtype} of shape {list(tensor.shape)}; pass a 1-d tensor of int32 "
-            "or int64"
-        )
+    require_ids(name, tensor)
     return tensor.to("cpu", torch.int64).contiguous()
 
 
 def _versions(batch: Batch) -> tuple[int, ...]:
-    return tuple(-1 if ids.is_inference() else ids._version for ids in batch[:2])
+    return tuple(-1 if ids.is_inference() else torch_private.version_of(ids) for ids in batch[:2])
 
 
 class KeyValueEngine:
@@ -58,7 +53,6 @@ class KeyValueEngine:
         tables: Sequence[KeyValueTable],
         features: Sequence[int],
         evict_every: int,
-        seed: int,
     ) -> None:
         self.store, self.native, self.tables, self.features = store, store.native, tables, features
         self.frozen: set[int] = set()
@@ -73,32 +67,29 @@ class KeyValueEngine:
         self._held: list[_Held] = []
         self._is_updating = self._expiry_is_due = self._is_closed = False
         self._process = os.getpid()
-        self._step, self._seed = store.first_step, seed
+        self.clock = store.first_clock
         _open_engines.add(self)
 
     def attach(self, plan: Plan, backend: str, device: torch.device) -> Storage:
         """Compute on this device from now on. Returns storage that has no rows."""
-        with torch.inference_mode(False):
-            step, seed, skipped = (memory.new_counter(value, device) for value in (*self.clock, 0))
         tables = [Table(0, table.dim, table.name) for table in self.tables]
-        self._blank = Storage(tables, self.features, [], [], step, seed, skipped)
+        self._blank = new_storage(
+            tables, self.features, [], None, device, counts_frozen=plan.reads_step
+        )
         placement = InPlace if plan.signature.targets == ("cpu",) else Staged
         self._placement = placement(plan, self._blank, backend, self.native)
         self._pooling = plan.signature.pooling
+        self.set_clock(self.clock)
         return self._blank
 
-    @property
-    def clock(self) -> tuple[int, int]:
-        """The step and the seed."""
-        return self._step, self._seed
-
-    def set_clock(self, step: int, seed: int) -> None:
-        self._step, self._seed = step, seed
+    def set_clock(self, clock: Clock) -> None:
+        self.clock, blank = clock, self._blank
         self._expiry_is_due = False  # it belonged to the step that this replaces
-        self._blank.step.fill_(step)
-        self._blank.seed.fill_(seed)
+        counters = (blank.step, blank.seed, *blank.frozen_steps)
+        for counter, value in zip(counters, (*clock[:2], *clock.frozen_steps), strict=False):
+            counter.fill_(value)
         for index, table in enumerate(self.tables):
-            self.native("set_key", index, first_values_key(seed, table))
+            self.native("set_key", index, first_values_key(clock.seed, table))
 
     @uninterrupted()
     def lookup(self, batch: Batch, ticket: int = 0) -> torch.Tensor:
@@ -107,7 +98,7 @@ class KeyValueEngine:
                 self._release()
             # A lookup inside a backward is a checkpoint's recomputation, and no new sighting.
             can_train = self.is_training and self.keeps_graph
-            is_sighting = can_train and torch._C._current_graph_task_id() == -1
+            is_sighting = can_train and torch_private.backward_id() == torch_private.NO_BACKWARD
             must_hold = self.keeps_graph or bool(self._held)
             try:
                 placed = self._acquire(batch, native.TRAIN if is_sighting else native.READ)
@@ -118,6 +109,12 @@ class KeyValueEngine:
                     self._release()
 
     @uninterrupted()
+    def winners(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        with self.settled():
+            engine, (rows,) = self._placement.prepare([self._for_update(batch)], to_update=False)
+            return engine.winners(rows)
+
+    @uninterrupted()
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
         with self.settled():
             engine, (rows,) = self._placement.prepare([self._for_update(batch)], to_update=False)
@@ -126,17 +123,32 @@ class KeyValueEngine:
     @uninterrupted()
     def update(self, lookups: Sequence[Lookup], step: Step) -> None:
         with self.settled():
+            if step.skip is not None and step.skip.item():  # the host keeps the step
+                self._release()
+                return
             placed = [self._for_update(lookup.batch) for lookup in lookups]
             engine, batches = self._placement.prepare(placed, to_update=True)
             self._is_updating = True
-            engine.update(list(map(Lookup, batches, [each.grad for each in lookups])), step)
-            self._step += 1
-            self._expiry_is_due = self._step % self._evict_every == 0
+            try:
+                engine.update(list(map(Lookup, batches, [each.grad for each in lookups])), step)
+            except FloatingPointError:  # the other rows were updated
+                self._advance(step)
+                raise
+            self._advance(step)
+
+    @uninterrupted()
+    def follow(self) -> None:
+        with self.settled():
+            pass
 
     @uninterrupted()
     def wait(self) -> None:
-        with self.settled(release=True):
-            self.store.flush(*self.clock)
+        try:
+            with self.settled(release=True):
+                self.store.flush(self.clock)
+        except FloatingPointError:
+            self.wait()
+            raise
 
     def set_frozen(self, table: int, frozen: bool) -> None:
         with self.lock:
@@ -161,10 +173,9 @@ class KeyValueEngine:
         with self.lock:
             self._require_usable(to_load)
             if self._is_updating:
-                self._placement.finish_update()
-            if self._is_updating or release:
+                self._finish_update()
+            elif release:
                 self._release()
-                self._is_updating = False
             if self._evicts and not self._held and not to_load:
                 self.evict(expire=self._expiry_is_due)
                 self._expiry_is_due = False
@@ -173,7 +184,7 @@ class KeyValueEngine:
     def evict(self, *, expire: bool) -> int:
         """A frozen table has no sightings, so its rows must not expire for lack of them."""
         expiring = bytes(expire and table not in self.frozen for table in range(len(self.tables)))
-        evicted = self.native("evict", self._step, expiring)
+        evicted = self.native("evict", self.clock.step, expiring)
         self.evicted += evicted
         return evicted
 
@@ -187,7 +198,11 @@ class KeyValueEngine:
                 self._is_closed = True
                 return
             if self.store.folder and not (discard or self.is_half_loaded):
-                self.wait()
+                try:
+                    self.wait()
+                except FloatingPointError:  # which comes after the flush
+                    self.close()
+                    raise
             try:
                 if self._is_updating:
                     self._placement.finish_update()
@@ -209,6 +224,19 @@ class KeyValueEngine:
             raise StoreError("a RocksDBStore cannot be used after a fork; open it in the child")
         if self.is_half_loaded and not to_load:
             raise StoreError("the last load() failed part-way, so rows are missing; load() again")
+
+    def _advance(self, step: Step) -> None:
+        self.clock = self.clock.advanced(step.frozen if self._blank.frozen_steps else ())
+        self._expiry_is_due = self.clock.step % self._evict_every == 0
+
+    def _finish_update(self) -> None:
+        try:
+            self._placement.finish_update()
+        except FloatingPointError:  # the other rows were updated, and have yet to be stored
+            self._finish_update()
+            raise
+        self._release()
+        self._is_updating = False
 
     def _release(self) -> None:
         self._held = []
@@ -235,51 +263,24 @@ class KeyValueEngine:
 
     def _acquire(self, batch: Batch, wanted: int) -> Placed:
         access = self._access(wanted)
-        with self._request(batch) as (request, offsets, first_bags):
+        with self._request(batch) as (request, offsets, firsts):
             slots = torch.empty(len(batch.indices), dtype=torch.int32, device="cpu")
-            self.native("acquire", request, access, self._step, slots)
-        placed = Placed(batch, slots, offsets, first_bags)
+            self.native("acquire", request, access, self.clock.step, slots)
+        placed = Placed(batch, slots, offsets, firsts)
         self._held.append(_Held(placed, access, _versions(batch)))
         return placed
 
     @contextlib.contextmanager
     def _request(self, batch: Batch) -> Iterator[tuple[Any, torch.Tensor, list[int]]]:
         """A `Request` of csrc/kv/store.h. What the kernels would refuse must insert nothing."""
-        ids, offsets = host_ids("indices", batch.indices), host_ids("offsets", batch.offsets)
-        first_bags = self._first_bags(len(offsets), batch.batch_sizes)
-        weights = batch.per_sample_weights
-        if self._pooling == "none" and (weights is not None or batch.batch_sizes):
-            raise ValueError(
-                "per_sample_weights and batch_size_per_feature_per_rank need pooling 'sum' or "
-                "'mean'; with 'none', leave them out"
-            )
-        if weights is not None and (weights.dtype != torch.float32 or weights.shape != ids.shape):
-            raise ValueError(
-                f"per_sample_weights is {weights.dtype} of shape {list(weights.shape)}; pass "
-                f"floats of shape [{len(ids)}], one for each id"
-            )
-        lists = torch.tensor([*self.features, *first_bags], dtype=torch.int64, device="cpu")
         features = len(self.features)
+        check_layout(batch, features, self._pooling)
+        ids, offsets = host_ids("indices", batch.indices), host_ids("offsets", batch.offsets)
+        firsts = first_bags(batch, features)
+        lists = torch.tensor([*self.features, *firsts], dtype=torch.int64, device="cpu")
         members = [ids.data_ptr(), len(ids), offsets.data_ptr(), features]
         members += [lists.data_ptr(), lists.data_ptr() + 8 * features]
-        yield native.numbers(members), offsets, first_bags
-
-    def _first_bags(self, offsets: int, batch_sizes: Sequence[int]) -> list[int]:
-        features = len(self.features)
-        if not batch_sizes:
-            size, rest = divmod(offsets - 1, features)
-            if rest or size < 0:
-                raise ValueError(
-                    f"offsets has {offsets} entries; with {features} features it needs "
-                    f"{features} * batch size + 1, the last being the number of ids"
-                )
-            return [feature * size for feature in range(features + 1)]
-        if min(batch_sizes) < 0 or sum(batch_sizes) != offsets - 1:
-            raise ValueError(
-                f"offsets has {offsets} entries, so batch_size_per_feature_per_rank must hold "
-                f"sizes of 0 or more that add up to {offsets - 1}"
-            )
-        return [0, *itertools.accumulate(batch_sizes)][:: len(batch_sizes) // features]
+        yield native.numbers(members), offsets, firsts
 
 
 _open_engines: "weakref.WeakSet[KeyValueEngine]" = weakref.WeakSet()

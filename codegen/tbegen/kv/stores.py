@@ -11,7 +11,8 @@ import attrs
 
 from tbegen.compiler import Plan
 from tbegen.errors import SpecError
-from tbegen.kv import files, native
+from tbegen.kv import clock, files, native
+from tbegen.kv.clock import Clock
 from tbegen.kv.files import StoreError
 from tbegen.kv.table import KeyValueTable, require_schema, row_columns, schema
 from tbegen.spec import forms
@@ -23,8 +24,7 @@ _UNFINISHED = "tbegen-store.creating"
 _MIB = 1 << 20
 _FORM = {
     "schema": dict,
-    "seed": forms.INT64,
-    "step": forms.STEP,
+    **clock.FORM,
     "writes": forms.COUNT,
     "generation": range(1 << 24),
     "rows": [range(2**62)],
@@ -85,7 +85,7 @@ class OpenStore:
     ) -> None:
         self.schema = schema(tables, plan)
         self.folder = store.path if isinstance(store, RocksDBStore) else None
-        self.first_step = 0
+        self.first_clock = Clock(0, seed, (0,) * len(tables))
         self._record: dict[str, Any] = {}
         native.store_library()  # built before a folder is touched
         with contextlib.ExitStack() as resources:
@@ -106,17 +106,16 @@ class OpenStore:
             if self._record:
                 self._resume(writes)
             elif self.folder:
-                self.flush(0, seed)
+                self.flush(self.first_clock)
                 (self.folder / _UNFINISHED).unlink()
             self._resources = resources.pop_all()
 
-    def flush(self, step: int, seed: int) -> None:
+    def flush(self, now: Clock) -> None:
         if self.folder is None:
             return
         record = {
             "schema": self.schema,
-            "seed": seed,
-            "step": step,
+            **now.record(),
             "writes": self.native("flush"),
             "generation": self.native.generation(),
             "rows": [self.native.table_stats(t)["rows"] for t in range(len(self.native.columns))],
@@ -150,6 +149,8 @@ class OpenStore:
                         f"the store in {folder} was made with seed={self._record['seed']}, not "
                         f"{seed}; pass that seed, or use another folder"
                     )
+                tables = len(self.schema["tables"])
+                self.first_clock = Clock.read(self._record, tables, folder / _RECORD)
                 (folder / _UNFINISHED).unlink(missing_ok=True)
             elif not (folder / _UNFINISHED).exists():
                 if any(path.name != "lost+found" for path in folder.iterdir()):
@@ -163,13 +164,12 @@ class OpenStore:
         return native.call(native.rocksdb_library(), "kv_open_rocksdb", *options), writes[0]
 
     def _resume(self, writes: int) -> None:
-        self.first_step = self._record["step"]
         was_flushed = writes == self._record["writes"]
         if not was_flushed:
             warnings.warn(
                 f"the store in {self.folder} was not closed: each row is as it was at the last "
-                f"flush, at step {self.first_step}, or at some later step; load a checkpoint to "
-                "have all rows from one step",
+                f"flush, at step {self.first_clock.step}, or at some later step; load a checkpoint "
+                "to have all rows from one step",
                 stacklevel=5,
             )
         for table, rows in enumerate(self._record["rows"]):

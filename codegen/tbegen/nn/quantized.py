@@ -1,15 +1,14 @@
 """`QuantizedEmbedding`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch import Tensor
 
-from tbegen import compiler
-from tbegen.engine import Batch, Encoding, Storage
+from tbegen.engine import Batch, Encoding
 from tbegen.interrupts import uninterrupted
 from tbegen.nn import (
     arguments,
@@ -20,8 +19,9 @@ from tbegen.nn import (
     row_codec,
 )
 from tbegen.nn import quantized_arguments as checks
+from tbegen.nn.base import Load, TableModule, Transform
 from tbegen.nn.quantized_arguments import Formats, Remappings
-from tbegen.runtime import TableGroup, make_batch, memory, target_for, torch_private
+from tbegen.runtime import TableGroup, make_batch, memory, new_storage, plan_for, target_for
 from tbegen.spec import Signature, Table
 from tbegen.spec.row_format import row_format
 from tbegen.spec.validation import require_choice
@@ -29,7 +29,7 @@ from tbegen.spec.validation import require_choice
 _Self = TypeVar("_Self", bound="QuantizedEmbedding")
 
 
-class QuantizedEmbedding(torch.nn.Module):
+class QuantizedEmbedding(TableModule):
     """Looks up and pools rows that are stored in few bits, each table in a format of its own.
 
     `rows` holds each table's uint8 `[rows, bytes]` in FBGEMM's layout, and is not copied if
@@ -140,17 +140,13 @@ class QuantizedEmbedding(torch.nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, with all that `load` needs."""
-        quantized_file.write(path, self.signature, self._settled())
-
-    @property
-    def signature(self) -> Signature:
-        return self._engine.plan.signature
+        quantized_file.write(path, self.signature, self._settled(), self._encoding)
 
     @property
     def nbytes(self) -> int:
         """The size of the rows and remappings."""
-        storage = self._engine.storage
-        return sum(tensor.nbytes for tensor in (*storage.weights, *storage.encoding.remappings))
+        tensors = (*self._group.storage.weights, *self._encoding.remappings)
+        return sum(tensor.nbytes for tensor in tensors)
 
     def forward(
         self,
@@ -184,14 +180,14 @@ class QuantizedEmbedding(torch.nn.Module):
             remappings = [getattr(self, key) for key in self._remapping_keys]
             output: Tensor = quantized_ops.lookup(rows, remappings, *batch, self._layout)
             return output
-        return self._engine.build().lookup(batch)
+        return self._group.lookup(batch)
 
     def weights(self) -> list[Tensor]:
         """A dequantised float32 `[rows, dim]` copy of each table. A pruned id's row is zeros."""
         storage, copies = self._settled(), []
         for i, table in enumerate(self.tables):
             rows = row_codec.dequantize(storage.weights[i], row_format(self.formats[i]), table.dim)
-            if len(remapping := storage.encoding.remappings[i]):
+            if len(remapping := self._encoding.remappings[i]):
                 rows = torch.cat([rows, rows.new_zeros(1, table.dim)])[remapping]
             copies.append(rows)
         return copies
@@ -201,25 +197,19 @@ class QuantizedEmbedding(torch.nn.Module):
         return list(self._settled().weights)
 
     def index_remapping(self) -> list[Tensor | None]:
-        return [ids if len(ids) else None for ids in self._settled().encoding.remappings]
+        self.flush()
+        return [ids if len(ids) else None for ids in self._encoding.remappings]
 
     def skipped_ids(self) -> int:
         """How many ids lookups have left out under `on_bad_index="skip"`."""
         return int(self._settled().skipped)
 
-    def flush(self) -> None:
-        """Wait for pending lookups, and raise their errors."""
-        self._engine.wait()
-
-    def extra_repr(self) -> str:
-        pairs = zip(self.tables[:8], self.formats, strict=False)
-        shapes = [f"{table.name!r}: {table.rows} x {table.dim} {name}" for table, name in pairs]
-        shapes += [f"and {len(self.tables) - 8} more"] if len(self.tables) > 8 else []
-        return f"{', '.join(shapes)}, pooling={self.signature.pooling!r}"
+    def _shape_text(self, index: int) -> str:
+        return f"{super()._shape_text(index)} {self.formats[index]}"
 
     def _look_up_with_gradient(self, batch: Batch) -> Tensor:
         output: Tensor = quantized_ops.WeightedLookup.apply(  # type: ignore[no-untyped-call]
-            batch.per_sample_weights, self._engine.build(), batch
+            batch.per_sample_weights, self._group, batch
         )
         return output
 
@@ -231,38 +221,22 @@ class QuantizedEmbedding(torch.nn.Module):
         for key, table, name in zip(self._row_keys, self.tables, self.formats, strict=True):
             data = getattr(self, key)
             setattr(self, key, checks.readable(data, row_format(name), table.dim, target != "cpu"))
-        step, seed, skipped_ids = (memory.new_counter(value, device) for value in (0, 0, skipped))
-        storage = Storage(
-            self.tables,
-            self._features,
-            [getattr(self, key) for key in self._row_keys],
-            [{} for _ in self.tables],
-            step,
-            seed,
-            skipped_ids,
-            encoding=Encoding(
-                self.formats,
-                [getattr(self, key) for key in self._remapping_keys],
-                self._allow_pruned_ids,
-            ),
-        )
-        plan = compiler.plan(attrs.evolve(signature, targets=[target]))
-        self._engine = TableGroup(plan, storage, self._backend)
-        self._layout = quantized_ops.layout_of(signature, storage, self._backend)
-
-    def _settled(self) -> Storage:
-        self.flush()
-        return self._engine.storage
+        rows = [getattr(self, key) for key in self._row_keys]
+        remappings = [getattr(self, key) for key in self._remapping_keys]
+        self._encoding = encoding = Encoding(self.formats, remappings, self._allow_pruned_ids)
+        storage = new_storage(self.tables, self._features, rows, None, device, encoding=encoding)
+        storage.skipped.fill_(skipped)
+        self._group = TableGroup(plan_for(signature, self._backend, device), storage, self._backend)
+        self._layout = quantized_ops.layout_of(self._group, encoding)
 
     def _skipped_so_far(self) -> int:
         return 0 if self._is_meta else self.skipped_ids()
 
-    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        """Behind `.to()` and its kin. The output follows a cast; the rows stay as they are."""
+    def _apply(self: _Self, fn: Transform, recurse: bool = True) -> _Self:
+        """Behind `.to()` and the like. The output follows a cast; the rows stay as they are."""
         skipped = self._skipped_so_far()
-        output = fn(torch.empty(0, dtype=self.signature.output_dtype, device=self._device))
-        signature = attrs.evolve(self.signature, output_dtype=output.dtype)
-        target_for(self._backend, output.device)
+        signature, device = self._transformed(fn)
+        target_for(self._backend, device)
         super()._apply(  # type: ignore[no-untyped-call]
             lambda tensor: memory.converted(tensor, fn, tensor.dtype), recurse
         )
@@ -274,12 +248,9 @@ class QuantizedEmbedding(torch.nn.Module):
         super()._save_to_state_dict(*args, **kwargs)
 
     @uninterrupted()
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: Mapping[str, Any], *args: Any
-    ) -> None:
-        _, missing_keys, unexpected_keys, error_msgs = args
-        ours = dict(self.named_buffers(remove_duplicate=False))
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+    def _load_from_state_dict(self, *args: Any) -> None:
+        load = Load(*args)
+        ours, given = dict(self.named_buffers(remove_duplicate=False)), load.entries()
         formats = quantized_keys.saved_formats(self.tables, self.formats, given)
         renamed = dict(
             zip(self._row_keys, quantized_keys.row_keys(self.tables, formats), strict=True)
@@ -288,16 +259,15 @@ class QuantizedEmbedding(torch.nn.Module):
         for key in self._remapping_keys:  # which may be int64
             if getattr(given.get(key), "dtype", None) == torch.int64:
                 ours[key] = ours[key].long()
-        assign = metadata.get("assign_to_params_buffers", False)
-        if problems := checkpoint.mismatches(ours, given, prefix, assign):
-            error_msgs += problems
-            return
-        if ours.keys() != given.keys() and torch_private.caller_is_strict():
-            missing_keys += [prefix + key for key in ours if key not in given]
-            unexpected_keys += [prefix + key for key in given if key not in ours]
+        missing, unexpected = (
+            [k for k in ours if k not in given],
+            [k for k in given if k not in ours],
+        )
+        problems = checkpoint.mismatches(ours, given, load.prefix, load.assigns)
+        if not load.accepts(missing, unexpected, problems):
             return
         for table, rows, key in zip(self.tables, self.rows(), self._remapping_keys, strict=True):
-            if isinstance(remapping := state_dict.get(prefix + key), Tensor):
+            if isinstance(remapping := given.get(key), Tensor):
                 checks.stored_remapping(remapping, table, len(rows))
         skipped = self._skipped_so_far()
         for old, new in renamed.items():
@@ -306,13 +276,13 @@ class QuantizedEmbedding(torch.nn.Module):
                 self.register_buffer(new, memory.allocate(like.shape, like.dtype, like.device))
                 delattr(self, old)
         self.formats, self._row_keys = formats, list(renamed.values())
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        attrs.evolve(load, missing_keys=[]).leave_to(super()._load_from_state_dict)
         pairs = tuple(zip(formats, (table.dim for table in self.tables), strict=True))
         self._attach(attrs.evolve(self.signature, formats=pairs), skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        kept = {key: value for key, value in state.items() if key != "_engine"}
+        kept = {key: value for key, value in state.items() if key not in ("_group", "_encoding")}
         return {**kept, "_stored": (self.signature, self._skipped_so_far())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

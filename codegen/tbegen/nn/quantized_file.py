@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import torch
 
-from tbegen.engine import Storage
+from tbegen.engine import Encoding, Storage
 from tbegen.errors import SpecError, TbegenError
 from tbegen.spec import Signature, Table, forms
 from tbegen.spec.validation import DTYPES, dtype_name
@@ -29,20 +29,22 @@ _FORM = {
 }
 
 
-def write(path: str | os.PathLike[str], signature: Signature, storage: Storage) -> None:
+def write(
+    path: str | os.PathLike[str], signature: Signature, storage: Storage, encoding: Encoding
+) -> None:
     """By a rename, so that a process that has the old file mapped goes on reading that one."""
     described = {
         "version": VERSION,
         "tables": [attrs.asdict(table) for table in storage.tables],
-        "formats": list(storage.encoding.formats),
+        "formats": list(encoding.formats),
         "pooling": signature.pooling,
         "feature_table_map": list(storage.feature_table_map),
         "output_dtype": dtype_name(signature.output_dtype),
         "on_bad_index": signature.on_bad_index,
-        "allow_pruned_ids": storage.encoding.allow_pruned_ids,
+        "allow_pruned_ids": encoding.allow_pruned_ids,
     }
     tensors, seen = {}, set()
-    for kind, group in (("rows", storage.weights), ("remapping", storage.encoding.remappings)):
+    for kind, group in (("rows", storage.weights), ("remapping", encoding.remappings)):
         for index, tensor in enumerate(group):
             # safetensors refuses tensors that share memory.
             shared = tensor.untyped_storage().data_ptr() in seen

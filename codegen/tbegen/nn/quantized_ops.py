@@ -6,37 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.engine import Batch, Engine, Storage
-from tbegen.runtime import lookup_layout
+from tbegen.engine import Batch, Encoding
+from tbegen.runtime import TableGroup, lookup_layout
+from tbegen.runtime.autograd import save_batch, saved_batch
 from tbegen.runtime.native import call
-from tbegen.spec import Signature
 
 
 class WeightedLookup(torch.autograd.Function):
     """The tables are fixed, but per-sample weights may still be learned."""
 
     @staticmethod
-    def forward(ctx: Any, per_sample_weights: Tensor, engine: Engine, batch: Batch) -> Tensor:
-        ctx.engine, ctx.batch_sizes = engine, batch.batch_sizes
-        ctx.save_for_backward(batch.indices, batch.offsets, per_sample_weights)
-        return engine.lookup(batch)
+    def forward(ctx: Any, per_sample_weights: Tensor, group: TableGroup, batch: Batch) -> Tensor:
+        ctx.group = group
+        save_batch(ctx, batch)
+        return group.lookup(batch)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        indices, offsets, per_sample_weights = ctx.saved_tensors
-        batch = Batch(indices, offsets, per_sample_weights, ctx.batch_sizes)
-        return ctx.engine.sample_weight_gradient(batch, grad), None, None
+        return ctx.group.sample_weight_gradient(saved_batch(ctx), grad), None, None
 
 
-def layout_of(signature: Signature, storage: Storage, backend: str) -> str:
+def layout_of(group: TableGroup, encoding: Encoding) -> str:
     keywords = {
-        **lookup_layout.table_keywords(storage),
-        "formats": list(storage.encoding.formats),
-        "dims": [table.dim for table in storage.tables],
-        "allow_pruned_ids": storage.encoding.allow_pruned_ids,
+        **lookup_layout.table_keywords(group.storage),
+        "formats": list(encoding.formats),
+        "dims": [table.dim for table in group.storage.tables],
+        "allow_pruned_ids": encoding.allow_pruned_ids,
     }
-    return lookup_layout.encode(signature, backend, keywords=keywords)
+    return lookup_layout.encode(group.signature, group.backend, keywords=keywords)
 
 
 @torch.library.custom_op("tbegen::quantized_lookup", mutates_args=())

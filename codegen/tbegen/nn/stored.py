@@ -20,7 +20,7 @@ from tbegen.engine import Storage
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint
-from tbegen.nn.base import TableModule, Transform
+from tbegen.nn.base import SavedTables, Transform
 from tbegen.nn.holders import Holder, Link, attribute_for, parts_of
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
@@ -33,7 +33,9 @@ _weight_of = operator.itemgetter("weight")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-class StoredTables(TableModule, Holder):
+class StoredTables(SavedTables, Holder):
+    _CAN_ADOPT = True
+
     def __init__(
         self,
         tables: Sequence[Table],
@@ -198,55 +200,6 @@ class StoredTables(TableModule, Holder):
         if was_meta and not self._is_meta:
             self.reset_parameters()  # no parameter loop reaches the state, so it is set here
         return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, tensor in checkpoint.entries(self._settled()).items():
-            destination[prefix + key] = tensor if keep_vars else tensor.detach()
-
-    @uninterrupted()
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Mapping[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        unclaimed: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unclaimed, error_msgs
-        )
-        storage = self._settled()
-        ours = checkpoint.entries(storage)
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        given = checkpoint.upgraded(given, storage)
-        missing = [prefix + key for key in ours if key not in given]
-        unexpected = [
-            prefix + key
-            for key in given
-            if key not in ours and (key.startswith("tables.") or prefix + key in unclaimed)
-        ]
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        problems = checkpoint.mismatches(ours, given, prefix, assign)
-        missing_keys += missing
-        unexpected_keys += unexpected
-        error_msgs += problems
-        if problems or ((missing or unexpected) and torch_private.caller_is_strict()):
-            return
-        loaded = {
-            ours[key]: given[key].detach() for key in ours if key in given and key != "version"
-        }
-        if assign:
-            self._adopt(storage.map(lambda own: loaded.get(own, own)))
-            return
-        for tensor, value in loaded.items():
-            tensor.detach().copy_(value)
-        self._group.note_change()
 
     def __getstate__(self) -> dict[str, Any]:
         storage = self._settled()

@@ -2,6 +2,14 @@
 
 from tbegen.runtime.autograd import FusedLookup
 from tbegen.runtime.batch import make_batch
-from tbegen.runtime.group import BACKENDS, TableGroup, plan_for, target_for
+from tbegen.runtime.group import BACKENDS, TableGroup, new_storage, plan_for, target_for
 
-__all__ = ["BACKENDS", "FusedLookup", "TableGroup", "make_batch", "plan_for", "target_for"]
+__all__ = [
+    "BACKENDS",
+    "FusedLookup",
+    "TableGroup",
+    "make_batch",
+    "new_storage",
+    "plan_for",
+    "target_for",
+]

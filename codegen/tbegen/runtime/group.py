@@ -1,6 +1,7 @@
 """`TableGroup`."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -11,8 +12,9 @@ from tbegen.compiler import Plan
 from tbegen.engine import Batch, Engine, Lookup, Step, Storage
 from tbegen.errors import SpecError
 from tbegen.reference import ReferenceEngine
+from tbegen.runtime.memory import new_counter
 from tbegen.runtime.native import NativeEngine
-from tbegen.spec import Signature
+from tbegen.spec import Signature, Table
 from tbegen.spec.validation import require_choice
 
 BACKENDS = ("auto", "cuda-emulator", "reference")
@@ -31,6 +33,25 @@ def target_for(backend: str, device: torch.device) -> str:
 
 def plan_for(signature: Signature, backend: str, device: torch.device) -> Plan:
     return compiler.plan(attrs.evolve(signature, targets=[target_for(backend, device)]))
+
+
+def new_storage(
+    tables: Sequence[Table],
+    features: Sequence[int],
+    weights: Sequence[Tensor],
+    states: Sequence[dict[str, Tensor]] | None,
+    device: torch.device,
+    *,
+    seed: int = 0,
+    counts_frozen: bool = False,
+    **fields: Any,
+) -> Storage:
+    """Storage at step 0. `fields` are its optional ones."""
+    with torch.inference_mode(False):
+        step, seeded, skipped = (new_counter(value, device) for value in (0, seed, 0))
+        frozen_steps = [new_counter(0, device) for _ in tables if counts_frozen]
+    states = [{} for _ in weights] if states is None else states
+    return Storage(tables, features, weights, states, step, seeded, skipped, frozen_steps, **fields)
 
 
 class TableGroup:

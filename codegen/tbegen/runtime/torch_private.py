@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -46,10 +47,37 @@ def caller_is_strict() -> bool:
 
     It decides whether a checkpoint with missing keys is loaded in part or not at all.
     """
+    return bool(_argument_of(torch.nn.Module.load_state_dict, "strict"))
+
+
+def caller_requires_grad() -> bool | None:
+    """The argument of a running `Module.requires_grad_`, of which no submodule is told."""
+    if torch.compiler.is_compiling():
+        return None
+    wanted: bool | None = _argument_of(torch.nn.Module.requires_grad_, "requires_grad")
+    return wanted
+
+
+def _argument_of(function: Callable[..., Any], name: str) -> Any:
     frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
+    while frame and frame.f_code is not function.__code__:
         frame = frame.f_back
-    return bool(frame and frame.f_locals["strict"])
+    return frame and frame.f_locals[name]
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta | None:
+    """A new process group does not inherit its parent's, which gloo and NCCL keep only here."""
+    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Any public check makes the host wait for the device."""
+    torch._assert_async(condition, message)
+
+
+def empty_nibbles(shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+    """FBGEMM returns INT4 rows in this dtype, of which no public function makes a tensor."""
+    return torch._empty_affine_quantized(shape, dtype=torch.quint4x2, device=device)
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:

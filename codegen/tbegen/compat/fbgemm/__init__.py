@@ -26,7 +26,7 @@ from tbegen.compat.fbgemm.enums import (
     StepMode,
     WeightDecayMode,
 )
-from tbegen.compat.fbgemm.flat import DoesNotHavePrefix
+from tbegen.compat.fbgemm.fused import DoesNotHavePrefix
 from tbegen.compat.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from tbegen.compat.fbgemm.sparse_type import FP8QuantizationConfig, QuantizationConfig, SparseType
 from tbegen.compat.fbgemm.training import SplitTableBatchedEmbeddingBagsCodegen

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from tbegen.compat.fbgemm.enums import PoolingMode, member_of
-from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
 from tbegen.compat.fbgemm.recipe import float_dtype
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import arguments
-from tbegen.spec import Table
+from tbegen.spec import Signature, Table
 
 _log = logging.getLogger("tbegen.compat.fbgemm")
 
@@ -32,7 +31,7 @@ class Logged(torch.nn.Module):
         self.uuid = str(uuid.uuid4())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS and vars(self).get(name, value) != value:
+        if name in _SETTINGS and getattr(self, name, value) != value:
             raise AttributeError(
                 f"{name} is fixed when the module is constructed; construct a new one, and copy "
                 "the tables across"
@@ -76,8 +75,14 @@ class SplitTables(Logged):
                 f"pooling_mode is NONE, which needs one width, but the tables have {self.dims}; "
                 "use a module for each width"
             )
-        self._dtype = float_dtype(weights_precision, "weights_precision")
-        self._output_dtype = float_dtype(output_dtype, "output_dtype")
+        self._signature = Signature(
+            None,
+            self.pooling_mode.name.lower(),
+            dims=self.dims,
+            dtype=float_dtype(weights_precision, "weights_precision"),
+            output_dtype=float_dtype(output_dtype, "output_dtype"),
+            on_bad_index="skip",
+        )
         self._backend = backend
 
     def split_embedding_weights(self) -> list[Tensor]:
@@ -87,14 +92,3 @@ class SplitTables(Logged):
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for weight in self.split_embedding_weights():
             weight.uniform_(min_val, max_val)
-
-    def _gradient_lookup(self, skipped: Tensor) -> GradientLookup:
-        pooling = self.pooling_mode.name.lower()
-        return GradientLookup(
-            self._tables,
-            self.feature_table_map,
-            pooling,
-            self._output_dtype,
-            self._backend,
-            skipped,
-        )

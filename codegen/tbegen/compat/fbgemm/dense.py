@@ -11,10 +11,10 @@ from tbegen.compat.fbgemm import gradient_options, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
 from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
-from tbegen.compat.fbgemm.guard import Guard, Request
+from tbegen.compat.fbgemm.guard import Guard
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
-from tbegen.runtime import memory
+from tbegen.runtime import make_batch, memory
 from tbegen.runtime.compiling import uncompiled
 
 
@@ -50,7 +50,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
         sizes = (table.rows * table.dim for table in self._tables)
         self.weights_physical_offsets = offsets = [0, *itertools.accumulate(sizes)]
         self.weights = torch.nn.Parameter(
-            memory.allocate([offsets[-1]], self._dtype, device).normal_()
+            memory.allocate([offsets[-1]], self._signature.dtype, device).normal_()
         )
         described = layout.descriptions(self._tables, self.feature_table_map)
         described["weights_offsets"] = torch.tensor([offsets[t] for t in self.feature_table_map])
@@ -74,11 +74,12 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
             self._lookup, self._guard = self._bound_to(self.weights.device)
         guard, lookup = self._guard, functools.partial(self._lookup, self.weights)
         weights = None if self.is_nobag else per_sample_weights
-        request = Request(indices, offsets, weights, batch_size_per_feature_per_rank)
-        if gradient_options.masks_weights(request, feature_requires_grad):
-            repaired = guard.repaired(request)
+        sizes, features = batch_size_per_feature_per_rank, len(self.feature_table_map)
+        batch = make_batch(indices, offsets, weights, sizes, features, self.weights.device)
+        if gradient_options.masks_weights(batch, feature_requires_grad):
+            repaired = guard.repaired(batch)
             return lookup(gradient_options.mask_weights(guard, repaired, feature_requires_grad))
-        return guard.look_up(lookup, request)
+        return guard.look_up(lookup, batch)
 
     def split_embedding_weights(self) -> list[Tensor]:
         return self._lookup.views(self.weights)
@@ -90,4 +91,5 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
         at_once = not placement.runs_cuda_kernels(self._backend, device)
         mode, pooling = BoundsCheckMode.FATAL, self.pooling_mode
         guard = Guard(mode, pooling, rows.to(device), warning, skipped, at_once)
-        return self._gradient_lookup(skipped), guard
+        tables, features = self._tables, self.feature_table_map
+        return GradientLookup(tables, features, self._signature, self._backend, skipped), guard

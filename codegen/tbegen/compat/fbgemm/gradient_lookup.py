@@ -1,7 +1,4 @@
-"""A lookup in one flat parameter, whose backward gives that parameter a gradient.
-
-The gradient is the generated update, run on tables of zeros by an optimizer that only stores it.
-"""
+"""A lookup in one flat parameter, whose backward gives that parameter a gradient."""
 
 import functools
 from collections.abc import Sequence
@@ -11,23 +8,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from tbegen import compiler
 from tbegen.compat.fbgemm import layout
 from tbegen.compat.fbgemm.bounds import PRUNED
-from tbegen.compat.fbgemm.guard import Request
-from tbegen.engine import Batch, Lookup, Step, Storage
-from tbegen.runtime import TableGroup, make_batch, memory, target_for
+from tbegen.engine import Batch, Lookup
+from tbegen.runtime import TableGroup, new_storage, plan_for, sums, torch_private
 from tbegen.runtime.autograd import sample_weight_gradient, save_batch, saved_batch
 from tbegen.runtime.compiling import uncompiled
-from tbegen.spec import Optimizer, Row, Signature, Table
+from tbegen.spec import Signature, Table
 
-_plan = functools.lru_cache(maxsize=64)(compiler.plan)
-
-
-@attrs.frozen
-class StoreGradient(Optimizer):
-    def update(self, row: Row) -> None:
-        row.weight = row.grad
+_plan = functools.lru_cache(maxsize=64)(plan_for)
 
 
 @attrs.frozen(eq=False)
@@ -36,52 +25,35 @@ class GradientLookup:
 
     tables: Sequence[Table]
     features: Sequence[int]
-    pooling: str
-    output_dtype: torch.dtype
+    signature: Signature
     backend: str
     skipped: Tensor
 
     @uncompiled
-    def __call__(
-        self, weights: Tensor, request: Request, joint_ids: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, weights: Tensor, batch: Batch, joint_ids: Tensor | None = None) -> Tensor:
         """With `joint_ids`, the rows of a 2-d `weights`, the gradient is sparse."""
-        batch = make_batch(*request, len(self.features), weights.device)
         output: Tensor = _Function.apply(  # type: ignore[no-untyped-call]
             weights, batch.per_sample_weights, joint_ids, self, batch
         )
         return output
 
-    def signature(self, dtype: torch.dtype, device: torch.device) -> Signature:
-        return Signature(
-            StoreGradient(),
-            self.pooling,
-            dims=[table.dim for table in self.tables],
-            dtype=dtype,
-            output_dtype=self.output_dtype,
-            stochastic_rounding=False,
-            on_bad_index="skip",
-            targets=[target_for(self.backend, device)],
-        )
-
     def views(self, flat: Tensor) -> list[Tensor]:
         shapes = [(table.rows, table.dim) for table in self.tables]
         return layout.Layout.of(shapes, flat.dtype, aligned=False).views(flat)
 
-    def engine(self, flat: Tensor) -> TableGroup:
-        plan, weights = _plan(self.signature(flat.dtype, flat.device)), self.views(flat)
+    def group(self, flat: Tensor) -> TableGroup:
+        plan = _plan(attrs.evolve(self.signature, dtype=flat.dtype), self.backend, flat.device)
+        weights = self.views(flat)
         if plan.signature.targets != ("cpu",):
             weights = list(map(_aligned, weights))
-        step, seed = (memory.new_counter(0, flat.device) for _ in range(2))
-        states: list[dict[str, Tensor]] = [{} for _ in weights]
-        storage = Storage(self.tables, self.features, weights, states, step, seed, self.skipped)
-        return TableGroup(plan, storage, self.backend)
+        storage = new_storage(self.tables, self.features, weights, None, flat.device)
+        return TableGroup(plan, attrs.evolve(storage, skipped=self.skipped), self.backend)
 
     def dense_gradient(self, like: Tensor, batch: Batch, grad: Tensor) -> Tensor:
         result = torch.zeros_like(like)
-        engine = self.engine(result)
-        engine.apply([Lookup(batch, grad)], Step([]))
-        for view, written in zip(self.views(result), engine.storage.weights, strict=True):
+        group, lookup = self.group(result), Lookup(batch, grad, self.features)
+        sums.add_gradient(group.plan, self.backend, self.tables, [lookup], group.storage.weights)
+        for view, written in zip(self.views(result), group.storage.weights, strict=True):
             if written.data_ptr() != view.data_ptr():
                 view.copy_(written)
         return result
@@ -115,11 +87,11 @@ class _Function(torch.autograd.Function):
         lookup: GradientLookup,
         batch: Batch,
     ) -> Tensor:
-        ctx.engine = lookup.engine(weights)
-        output: Tensor = ctx.engine.lookup(batch)
+        ctx.group = lookup.group(weights)
+        output: Tensor = ctx.group.lookup(batch)
         save_batch(ctx, batch)
         ctx.lookup, ctx.joint_ids = lookup, joint_ids
-        ctx.weights, ctx.version = weights, weights._version
+        ctx.weights, ctx.version = weights, torch_private.version_of(weights)
         return output
 
     @staticmethod
@@ -128,8 +100,8 @@ class _Function(torch.autograd.Function):
         lookup, weights, batch = ctx.lookup, ctx.weights, saved_batch(ctx)
         table_grad = sample_grad = None
         if ctx.needs_input_grad[1]:
-            changed = weights._version != ctx.version
-            sample_grad = sample_weight_gradient(ctx.engine, batch, grad, changed)
+            changed = torch_private.version_of(weights) != ctx.version
+            sample_grad = sample_weight_gradient(ctx.group, batch, grad, changed)
         if ctx.needs_input_grad[0] and ctx.joint_ids is None:
             table_grad = lookup.dense_gradient(weights, batch, grad)
         elif ctx.needs_input_grad[0]:

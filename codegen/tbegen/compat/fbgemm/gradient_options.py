@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm.guard import Guard, Request
+from tbegen.compat.fbgemm.guard import Guard
+from tbegen.engine import Batch
+from tbegen.runtime.compiling import uncompiled
 
 
 class _Substitute(torch.autograd.Function):
@@ -31,12 +33,25 @@ def clip_gradient(output: Tensor, limit: float) -> Tensor:
     return clipped
 
 
-def masks_weights(request: Request, feature_requires_grad: Tensor | None) -> bool:
-    weights = request.per_sample_weights
+@uncompiled
+def clip_scaled_gradient(output: Tensor, limit: float, scaler: torch.amp.GradScaler) -> Tensor:
+    """The limit is on the true gradient. An overflow stays, so that the step is skipped."""
+
+    def clip(grad: Tensor) -> Tensor:
+        bound = scaler.scale(grad.new_full((), limit, dtype=torch.float32))
+        return torch.where(grad.isfinite(), grad.float().clamp(-bound, bound).to(grad.dtype), grad)
+
+    # On a node of its own, so that the caller's hooks see the gradient before it is clipped.
+    output.register_hook(clip)  # type: ignore[no-untyped-call]
+    return substitute(output, output.detach())
+
+
+def masks_weights(batch: Batch, feature_requires_grad: Tensor | None) -> bool:
+    weights = batch.per_sample_weights
     return feature_requires_grad is not None and weights is not None and weights.requires_grad
 
 
-def mask_weights(guard: Guard, repaired: Request, feature_requires_grad: Tensor | None) -> Request:
+def mask_weights(guard: Guard, repaired: Batch, feature_requires_grad: Tensor | None) -> Batch:
     """Give `per_sample_weights` a zero gradient in the features that ask for none."""
     indices, offsets, weights, sizes = repaired
     if feature_requires_grad is None or weights is None:
@@ -48,10 +63,10 @@ def mask_weights(guard: Guard, repaired: Request, feature_requires_grad: Tensor 
             f"for each of the {guard.rows.shape[0]} features"
         )
     wanted = feature_requires_grad.to(weights.device)[guard.features_of(repaired)] != 0
-    return Request(indices, offsets, torch.where(wanted, weights, weights.detach()), sizes)
+    return Batch(indices, offsets, torch.where(wanted, weights, weights.detach()), sizes)
 
 
-def first_occurrences(guard: Guard, repaired: Request, first_feature_only: bool) -> Tensor:
+def first_occurrences(guard: Guard, repaired: Batch, first_feature_only: bool) -> Tensor:
     """Whether each position is the first of its feature to hold its id."""
     keys, order = guard.joint_ids(repaired, guard.rows.cumsum(0) - guard.rows).sort(stable=True)
     leads = keys.diff(prepend=keys[:1] - 1) != 0

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 import attrs
 import torch
@@ -10,19 +9,14 @@ from torch import Tensor
 
 from tbegen.compat.fbgemm import bounds
 from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
-from tbegen.runtime import make_batch
+from tbegen.engine import Batch
+from tbegen.runtime.batch import features_of
 
 
-class Request(NamedTuple):
-    indices: Tensor
-    offsets: Tensor
-    per_sample_weights: Tensor | None
-    sizes: bounds.BatchSizes
-
-    def scaled(self, factors: Tensor) -> "Request":
-        """With each id's weight multiplied by its factor."""
-        weights = factors if self.per_sample_weights is None else self.per_sample_weights * factors
-        return Request(self.indices, self.offsets, weights, self.sizes)
+def scaled(batch: Batch, factors: Tensor) -> Batch:
+    """With each id's weight multiplied by its factor."""
+    indices, offsets, weights, sizes = batch
+    return Batch(indices, offsets, factors if weights is None else weights * factors, sizes)
 
 
 @attrs.frozen(eq=False)
@@ -36,45 +30,37 @@ class Guard:
     """The lookup's running count."""
     reports_at_once: bool
 
-    def look_up(self, lookup: Callable[[Request], Tensor], request: Request) -> Tensor:
+    def look_up(self, lookup: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         if self.reports_at_once and not torch.compiler.is_compiling():
             # A lookup changes nothing, so the kernel's own checks can stand in for the pass.
             before = self.skipped.item()
             with contextlib.suppress(ValueError):
-                output = lookup(request)
+                output = lookup(batch)
                 if self.skipped.item() == before:
                     self.warning.zero_()
                     return output
         elif self.mode == BoundsCheckMode.NONE and self.pooling != PoolingMode.MEAN:
-            return lookup(request)
-        return lookup(self.repaired(request))
+            return lookup(batch)
+        return lookup(self.repaired(batch))
 
-    def checked(self, request: Request) -> bounds.Checked:
-        make_batch(*request, self.rows.shape[0], self.rows.device)
-        indices, offsets, weights, sizes = request
-        if weights is not None and weights.shape != indices.shape:
-            raise ValueError(
-                f"per_sample_weights has shape {list(weights.shape)}; use {list(indices.shape)}, "
-                "one for each of indices"
-            )
-        return bounds.check(self.mode, indices, offsets, self.rows, sizes, self.warning)
+    def checked(self, batch: Batch) -> bounds.Checked:
+        return bounds.check(self.mode, batch, self.rows, self.warning)
 
-    def repaired(self, request: Request) -> Request:
-        indices, offsets, lengths = self.checked(request)
-        repaired = Request(indices, offsets, request.per_sample_weights, request.sizes)
+    def repaired(self, batch: Batch) -> Batch:
+        indices, offsets, lengths = self.checked(batch)
+        repaired = Batch(indices, offsets, batch.per_sample_weights, batch.batch_sizes)
         if self.pooling != PoolingMode.MEAN or not lengths.shape[0]:
             return repaired
         # A pruned id counts in FBGEMM's mean, and a skipped one does not count in the kernel's.
         so_far = torch.nn.functional.pad((indices != bounds.PRUNED).cumsum(0), (1, 0))
         shares = so_far[offsets].diff().float() / lengths.clamp(min=1)
         positions = torch.arange(indices.shape[0], device=indices.device)
-        return repaired.scaled(shares[torch.bucketize(positions, offsets[1:], right=True)])
+        return scaled(repaired, shares[torch.bucketize(positions, offsets[1:], right=True)])
 
-    def features_of(self, repaired: Request) -> Tensor:
-        features = self.rows.shape[0]
-        return bounds.features_of(repaired.indices, repaired.offsets, features, repaired.sizes)
+    def features_of(self, repaired: Batch) -> Tensor:
+        return features_of(repaired, self.rows.shape[0])
 
-    def joint_ids(self, repaired: Request, first_rows: Tensor) -> Tensor:
+    def joint_ids(self, repaired: Batch, first_rows: Tensor) -> Tensor:
         """Ids into the tables laid end to end, where each feature's begins at `first_rows`."""
         features, ids = self.features_of(repaired), repaired.indices
         exists = (ids != bounds.PRUNED) & (self.rows[features] > 0)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import bounds
+from tbegen.compat.fbgemm import bounds, inference_checkpoint
 from tbegen.compat.fbgemm.cacheless import Cacheless
 from tbegen.compat.fbgemm.definitions import RecordCacheMetrics
 from tbegen.compat.fbgemm.enums import (
@@ -16,19 +16,20 @@ from tbegen.compat.fbgemm.enums import (
     PoolingMode,
     member_of,
 )
-from tbegen.compat.fbgemm.inference_checkpoint import SavedInferenceTables
-from tbegen.compat.fbgemm.inference_tables import Spec, checked_spec
+from tbegen.compat.fbgemm.inference_tables import InferenceTables, Spec, checked_spec
 from tbegen.compat.fbgemm.sparse_type import SparseType
+from tbegen.engine import Batch
 from tbegen.errors import SpecError
 from tbegen.nn import QuantizedEmbedding, row_codec
-from tbegen.runtime import memory
+from tbegen.nn.base import Load
+from tbegen.runtime import memory, torch_private
 from tbegen.spec import Table
 
 _FLOAT_OUTPUTS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)
 _RAW_OUTPUTS = (SparseType.INT8, SparseType.INT4)
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(SavedInferenceTables, Cacheless):
+class IntNBitTableBatchedEmbeddingBagsCodegen(InferenceTables, Cacheless):
     """FBGEMM's inference module. Its differences are listed in docs/fbgemm.md."""
 
     _miss_counters = 4
@@ -157,13 +158,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(SavedInferenceTables, Cacheless):
     ) -> Tensor:
         self._require_weights()
         device = self.current_device
+        batch, rows = Batch(indices.to(device), offsets.to(device)), self.original_rows_per_table
         indices, offsets, lengths = bounds.check(
-            self._bounds_mode,
-            indices.to(device),
-            offsets.to(device),
-            self.original_rows_per_table,
-            None,
-            self.bounds_check_warning,
+            self._bounds_mode, batch, rows, self.bounds_check_warning
         )
         if self._output_type in _RAW_OUTPUTS and self.pooling_mode == PoolingMode.NONE:
             return self._copy_rows(indices, offsets)
@@ -194,9 +191,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(SavedInferenceTables, Cacheless):
             output[span][rows >= 0] = tables[table][rows[rows >= 0], :size]
         if kind == SparseType.INT8:
             return output
-        nibbles = torch._empty_affine_quantized(
-            (len(indices), 2 * size), dtype=torch.quint4x2, device=output.device
-        )
+        nibbles = torch_private.empty_nibbles((len(indices), 2 * size), output.device)
         nibbles.untyped_storage().copy_(output.untyped_storage())
         return nibbles
 
@@ -237,6 +232,26 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(SavedInferenceTables, Cacheless):
         vars(self)["_lookup"] = lookup
         on_cpu = self.use_cpu and self._backend != "cuda-emulator"
         self._checks_at_once = on_cpu and is_float and self.weight_initialized
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        empty = inference_checkpoint.empty_entries(self.current_device, any(self._id_counts))
+        destination.update((prefix + key, tensor) for key, tensor in empty.items())
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        load, buffers = Load(*args), dict(self.named_buffers(remove_duplicate=False))
+        if (kept := inference_checkpoint.read(load, buffers, any(self._id_counts))) is None:
+            return
+        before = self.index_remappings_array.clone()
+        super()._load_from_state_dict(kept, *args[1:])
+        try:
+            self._bind()
+        except SpecError as error:
+            load.errors.append(f"{load.prefix}{error}")
+            self.index_remappings_array = before
+            self._bind()
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]

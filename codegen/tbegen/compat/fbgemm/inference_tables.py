@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from tbegen.compat.fbgemm.enums import EmbeddingLocation, member_of
 from tbegen.compat.fbgemm.sparse_type import SparseType
 from tbegen.errors import SpecError
 from tbegen.nn import arguments
+from tbegen.nn.base import Transform
 from tbegen.runtime import memory
 from tbegen.spec import Table
 from tbegen.spec.row_format import row_format
@@ -307,7 +308,7 @@ class InferenceTables(Logged, abc.ABC):
         pieces = self.index_remappings_array.split(self._id_counts)
         return [ids if len(ids) else None for ids in pieces]
 
-    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+    def _apply(self: _Self, fn: Transform, recurse: bool = True) -> _Self:
         was_meta = self._storage.is_meta
         self._storage = memory.converted(self._storage, fn, torch.uint8)
         super()._apply(  # type: ignore[no-untyped-call]

@@ -27,10 +27,15 @@ from tbegen.compat.fbgemm.enums import (
     WeightDecayMode,
     member_of,
 )
-from tbegen.compat.fbgemm.guard import Request
-from tbegen.compat.fbgemm.optimizing import OptimizedTables
+from tbegen.compat.fbgemm.flat import FlatTensors, stores_of
+from tbegen.compat.fbgemm.fused import FusedTables
+from tbegen.compat.fbgemm.lookups import FusedLookups, Options
+from tbegen.compat.fbgemm.optimizing import Hyperparameters
 from tbegen.compat.fbgemm.sparse_type import SparseType
+from tbegen.engine import Batch
 from tbegen.errors import SpecError
+from tbegen.runtime import make_batch
+from tbegen.runtime.scaling import Scaling
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import require_choice
@@ -38,7 +43,7 @@ from tbegen.spec.validation import require_choice
 _INTEGERS = (torch.int32, torch.int64)
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
+class SplitTableBatchedEmbeddingBagsCodegen(FusedTables, Cacheless):
     """Looks up and pools rows of several tables, and trains them during backward.
 
     The arguments are FBGEMM's, in its order. `optimizer` may also be any `tbegen.Optimizer`.
@@ -102,6 +107,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         ar_alpha: float = 0.0,
         ema_beta: float = 0.99,
         min_shrinkage: float = 0.1,
+        grad_scaler: torch.amp.GradScaler | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__(
@@ -132,7 +138,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         extra = extra_optimizer_config or definitions.UserEnabledConfigDefinition()
         self.use_rowwise_bias_correction = extra.use_rowwise_bias_correction
         self.use_writeback_bwd_prehook = extra.use_writeback_bwd_prehook
-        self._writeback_first_feature_only = getattr(extra, "writeback_first_feature_only", False)
+        self._options = Options(
+            BoundsCheckMode(self.bounds_check_mode_int),
+            extra.use_writeback_bwd_prehook,
+            getattr(extra, "writeback_first_feature_only", False),
+        )
         args = recipe.OptimizerArgs(
             stochastic_rounding=stochastic_rounding,
             gradient_clipping=gradient_clipping,
@@ -155,29 +165,45 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         if isinstance(optimizer, Optimizer | type):
             check_optimizer(optimizer)
             recipe.refuse_overrides(optimizer, learning_rate, args)
-            learning_rate, rate_dtype = getattr(optimizer, "lr", math.nan), torch.float64
+            learning_rate = getattr(optimizer, "lr", math.nan)
         else:
-            optimizer, rate_dtype = member_of(OptimType, optimizer, "optimizer"), torch.float32
+            optimizer = member_of(OptimType, optimizer, "optimizer")
         dtypes = recipe.state_dtypes(optimizer, optimizer_state_dtypes)
-        self.learning_rate_tensor = torch.tensor(learning_rate, dtype=rate_dtype, device="cpu")
-        self._recipe = recipe.Recipe(
-            optimizer, args, global_weight_decay, dtypes, not self.is_nobag
-        )
-        self._follow(self._recipe, learning_rate)
-        self._emainplace_mode = passes.schedule(
+        is_ensemble = optimizer == OptimType.ENSEMBLE_ROWWISE_ADAGRAD
+        ema = passes.schedule(
             emainplace_mode or definitions.EmainplaceModeDefinition(), "emainplace_mode"
         )
-        self._ensemble_mode = passes.schedule(
+        ensemble = passes.schedule(
             ensemble_mode or definitions.EnsembleModeDefinition(), "ensemble_mode"
         )
         counter = counter_based_regularization or definitions.CounterBasedRegularizationDefinition()
-        self._max_counter_update_freq = counter.max_counter_update_freq
-        self._refuse_misfits()
+        self._hyperparameters = Hyperparameters(
+            recipe.Recipe(optimizer, args, global_weight_decay, dtypes, not self.is_nobag),
+            learning_rate,
+            ensemble if is_ensemble else ema,
+            counter.max_counter_update_freq,
+            Scaling(grad_scaler),
+        )
+        self._refuse_conflicts()
 
         if device is None:
             device = placement.default_device(self.use_cpu, backend, "embedding_specs")
-        shadow = dtypes["momentum2"] if optimizer == OptimType.ENSEMBLE_ROWWISE_ADAGRAD else None
-        self._create(torch.device(device), shadow, preallocated_host_buffers or {})
+        device = torch.empty(0, device=device).device
+        plan = self._plan(device)
+        self._flat = flat = FlatTensors(
+            self._tables,
+            self.feature_table_map,
+            stores_of(plan, dtypes["momentum2"] if is_ensemble else None),
+            backend,
+            is_fused=optimizer != OptimType.NONE,
+            use_cpu=self.use_cpu,
+        )
+        flat.allocate(device, preallocated_host_buffers or {})
+        self.placeholder_autograd_tensor = torch.nn.Parameter(torch.zeros(0, device=device))
+        if not flat.is_fused:
+            weights = flat.named.pop("weights_dev")
+            self.weights_dev = torch.nn.Parameter(weights.view(-1, self.max_D))
+        self._bind(plan)
 
     def forward(
         self,
@@ -193,22 +219,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         """Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`."""
-        if not torch.compiler.is_compiling():
-            self._follow_replacements()
-        sizes, weights = batch_size_per_feature_per_rank, per_sample_weights
-        if self.is_nobag:
-            weights = None
-        elif isinstance(weights, Tensor) and weights.dtype in _INTEGERS:
-            weights = weights.float()
-        request = Request(indices, offsets, weights, sizes)
-        if not torch.is_grad_enabled() or self._is_frozen(request):
+        sizes = batch_size_per_feature_per_rank
+        batch = self._batch(indices, offsets, per_sample_weights, sizes)
+        if not torch.is_grad_enabled() or self._is_frozen(batch):
             with torch.no_grad():
-                output = self._pool(request, None)
+                output = self._pool(batch, None)
         else:
-            self._begin_step()
-            output = self._pool(request, feature_requires_grad)
-            if self.optimizer_args.gradient_clipping:
-                output = gradient_options.clip_gradient(output, self.optimizer_args.max_gradient)
+            output = self._clipped(self._pool(batch, feature_requires_grad))
         if vbe_output is None and vbe_output_offsets is None:
             return output
         dims = [self.dims[table] for table in self.feature_table_map]
@@ -226,8 +243,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
         vbe_output_offsets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None, None]:
         """The batch after the bounds check. The last item stands for FBGEMM's kernel metadata."""
-        request = Request(indices, offsets, per_sample_weights, batch_size_per_feature_per_rank)
-        indices, offsets, _ = self._guard.checked(request)
+        batch = self._batch(indices, offsets, per_sample_weights, batch_size_per_feature_per_rank)
+        indices, offsets, _ = self._lookups.guard.checked(batch)
         if force_cast_input_types or indices.dtype != offsets.dtype:
             if self.embedding_table_index_type == torch.int32:
                 indices = indices.int()
@@ -243,60 +260,41 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
     def extra_repr(self) -> str:
         return f"{len(self.dims)} tables, optimizer={self.optimizer}, {self.pooling_mode!r}"
 
-    def _is_frozen(self, request: Request) -> bool:
+    def _batch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        sizes: Sequence[Sequence[int]] | None,
+    ) -> Batch:
+        if self.is_nobag:
+            weights = None
+        elif isinstance(weights, Tensor) and weights.dtype in _INTEGERS:
+            weights = weights.float()
+        features = len(self.feature_table_map)
+        return make_batch(indices, offsets, weights, sizes, features, self._flat.device)
+
+    def _is_frozen(self, batch: Batch) -> bool:
         """As in FBGEMM, a lookup is left out of backward if nothing in it requires a gradient."""
-        weights = request.per_sample_weights
-        parameter = self.placeholder_autograd_tensor if self._core else self.weights_dev
-        return not (parameter.requires_grad or getattr(weights, "requires_grad", False))
+        weights = batch.per_sample_weights
+        parameter = self.placeholder_autograd_tensor if self._flat.is_fused else self.weights_dev
+        return not (parameter.requires_grad or (weights is not None and weights.requires_grad))
 
-    def _pool(self, request: Request, feature_requires_grad: Tensor | None) -> Tensor:
-        guard = self._guard
-        decays = self._decays_globally and self.training and self._has_decay_to_make_up()
-        if self._core and not (
-            decays
-            or self.use_writeback_bwd_prehook
-            or gradient_options.masks_weights(request, feature_requires_grad)
-        ):
-            return guard.look_up(self._look_up, request)
+    def _pool(self, batch: Batch, feature_requires_grad: Tensor | None) -> Tensor:
+        if isinstance(self._lookups, FusedLookups):
+            return self._lookups.pool(batch, feature_requires_grad, self.training)
+        return self._lookups.pool(self.weights_dev, batch, feature_requires_grad)
 
-        # The rest indexes tensors by the ids or the offsets, so these are checked first.
-        request = gradient_options.mask_weights(
-            guard, guard.repaired(request), feature_requires_grad
-        )
-        if not self._core:
-            joint_ids = guard.joint_ids(request, self.hash_size_cumsum)
-            output: Tensor = self._unfused(self.weights_dev, request, joint_ids)
+    def _clipped(self, output: Tensor) -> Tensor:
+        args = self._hyperparameters.recipe.args
+        if not args.gradient_clipping:
             return output
-        if decays:
-            left = self._missed_decay(guard.joint_ids(request, self.hash_size_cumsum))
-            return self._look_up_apart(request.scaled(left), request)
-        if self.use_writeback_bwd_prehook:
-            first = gradient_options.first_occurrences(
-                guard, request, self._writeback_first_feature_only
-            )
-            if not self.is_nobag:
-                return self._look_up_apart(request, request.scaled(first.float()))
-            rows = self._look_up(request)
-            return torch.where(first[:, None], rows, rows.detach())
-        return self._look_up(request)
+        scaler = self._hyperparameters.scaling.scaler
+        if scaler is not None and scaler.is_enabled():
+            return gradient_options.clip_scaled_gradient(output, args.max_gradient, scaler)
+        return gradient_options.clip_gradient(output, args.max_gradient)
 
-    def _has_decay_to_make_up(self) -> bool:
-        return not self.is_nobag and self._values["weight_decay"] > 0 and self.total_hash_size > 0
-
-    def _look_up(self, request: Request) -> Tensor:
-        indices, offsets, weights, sizes = request
-        return self._core[0].forward(
-            indices, offsets, weights, batch_size_per_feature_per_rank=sizes
-        )
-
-    def _look_up_apart(self, for_value: Request, for_gradient: Request) -> Tensor:
-        with torch.no_grad():
-            value = self._look_up(for_value)
-        if not torch.is_grad_enabled():
-            return value
-        return gradient_options.substitute(self._look_up(for_gradient), value)
-
-    def _refuse_misfits(self) -> None:
+    def _refuse_conflicts(self) -> None:
         if unread := sorted(set(range(len(self.dims))) - set(self.feature_table_map)):
             raise SpecError(f"feature_table_map has no feature for tables {unread}; give each one")
         if self.optimizer == OptimType.NONE and self.mixed_D:
@@ -309,6 +307,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizedTables, Cacheless):
             raise SpecError(
                 f"optimizer is EMAINPLACE_ROWWISE_ADAGRAD, which halves each row, but tables have "
                 f"the widths {odd}; use even ones"
+            )
+        if self.optimizer == OptimType.NONE and self._hyperparameters.scaling.scaler is not None:
+            raise SpecError(
+                "grad_scaler is for tables that update inside backward; with OptimType.NONE, call "
+                "scaler.step() on their optimizer as for any other"
             )
         if self.use_writeback_bwd_prehook and self.optimizer != OptimType.EXACT_SGD:
             raise SpecError("use_writeback_bwd_prehook serves only EXACT_SGD; leave it off")

@@ -20,9 +20,12 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from tbegen import compiler
-from tbegen.compat.torchrec.optimizer import ShardOptimizer, TorchRecShards
+from tbegen.compat.torchrec.optimizer import EmbModule, ShardOptimizer
 from tbegen.compat.torchrec.plans import DTYPES
-from tbegen.runtime import make_batch, memory
+from tbegen.distributed.shards import JointStep, ShardGroup
+from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.runtime import make_batch, memory, new_storage
+from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Signature, Table
 
 
@@ -33,6 +36,7 @@ class Settings:
     signature: Signature
     backend: str
     seed: int
+    joint: JointStep
 
 
 class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
@@ -50,16 +54,21 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
         weights, parameters = _allocate(config.embedding_tables, signature.dtype, device)
         states = [memory.new_state(plan.states, signature.optimizer, t, device) for t in tables]
         self._pools = pooling != "none"
-        self._shards = TorchRecShards(
-            plan,
-            settings.backend,
+        storage = new_storage(
             tables,
-            self._row_offset,
             self._feature_table_map,
             weights,
             states,
-            settings.seed,
+            device,
+            seed=settings.seed,
+            row_ids=self._row_offset,
         )
+        group = ShardGroup(plan, storage, settings.backend, settings.joint)
+        assert signature.optimizer is not None
+        self._shards = EmbModule(
+            group, FusedOptimizer(signature.optimizer, settings.joint.scaling.scaler)
+        )
+        self._fused = group.fused(self._shards.optimizer)
         self._optim = ShardOptimizer(config, self._shards, self._pg)
         for name, parameter in parameters.items():
             optimizer = ShardOptimizer(config, self._shards, self._pg, name, parameter)
@@ -68,14 +77,14 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
         self.init_parameters()
 
     @property
-    def emb_module(self) -> TorchRecShards:
+    def emb_module(self) -> EmbModule:
         return self._shards
 
     @property
     def fused_optimizer(self) -> ShardOptimizer:
         return self._optim
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
         weights = features.weights_or_none() if self._pools else None
         is_variable = self._pools and features.variable_stride_per_key()
@@ -85,9 +94,9 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
             weights if weights is not None and weights.is_floating_point() else None,
             features.stride_per_key_per_rank() if is_variable else None,
             len(self._feature_table_map),
-            self._shards.engine.device,
+            self._shards.group.device,
         )
-        return self._shards(batch)
+        return self._fused(batch)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -96,7 +105,7 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
             yield ".".join(filter(None, (prefix, name, "weight"))), parameter
 
     def flush(self) -> None:
-        self._shards.engine.wait()
+        self._shards.group.wait()
 
     def purge(self) -> None:
         """Runs before a state dict is loaded, over which no pending update may write."""
@@ -128,11 +137,20 @@ class UnpooledKernel(_Kernel, BaseBatchedEmbedding):  # type: ignore[misc]
         self._bind(settings, "none", device)
 
 
-class PooledLookup(GroupedPooledEmbeddingsLookup):  # type: ignore[misc]
+class _Lookup(torch.nn.Module):
+    """All of this rank's kernels of one sharding type. Every rank has one, even with no shard."""
+
     def __init__(self, settings: Settings, **keywords: Any) -> None:
         self._settings = settings
         super().__init__(**keywords)
 
+    @uncompiled
+    def forward(self, sparse_features: KeyedJaggedTensor) -> torch.Tensor:
+        self._settings.joint.require_scaler()
+        return self._settings.joint.watched(super().forward(sparse_features))
+
+
+class PooledLookup(_Lookup, GroupedPooledEmbeddingsLookup):  # type: ignore[misc]
     def _create_embedding_kernel(
         self, config: GroupedEmbeddingConfig, device: Any, pg: Any, sharding_type: Any, *_: Any
     ) -> PooledKernel:
@@ -146,11 +164,7 @@ class PooledLookup(GroupedPooledEmbeddingsLookup):  # type: ignore[misc]
         return self._merge_variable_batch_embeddings(self._forward(features_by_group), splits)
 
 
-class UnpooledLookup(GroupedEmbeddingsLookup):  # type: ignore[misc]
-    def __init__(self, settings: Settings, **keywords: Any) -> None:
-        self._settings = settings
-        super().__init__(**keywords)
-
+class UnpooledLookup(_Lookup, GroupedEmbeddingsLookup):  # type: ignore[misc]
     def _create_embedding_kernel(
         self, config: GroupedEmbeddingConfig, pg: Any, device: Any, *_: Any
     ) -> UnpooledKernel:

@@ -3,24 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
 
 from tbegen.compiler import Plan
-from tbegen.distributed.shards import LocalShards
+from tbegen.distributed.shards import ShardGroup
 from tbegen.errors import SpecError
+from tbegen.nn.param_groups import FusedOptimizer
 
 _FIRST_STATE = "momentum1"  # TorchRec's name for it, whatever the optimizer's is
 _NO_RATE = 1.0  # what an optimizer without `lr` shows, since TorchRec needs a number
 
 
-class TorchRecShards(LocalShards):
-    """Adds the methods that TorchRec calls on FBGEMM's module."""
+@attrs.frozen(eq=False)
+class EmbModule:
+    """The methods that TorchRec calls on FBGEMM's module."""
+
+    group: ShardGroup
+    optimizer: FusedOptimizer
 
     def split_embedding_weights(self) -> list[torch.Tensor]:
-        return list(self.settled().weights)
+        self.group.wait()
+        return list(self.group.storage.weights)
 
     def get_learning_rate(self) -> Any:
         return self.optimizer.param_groups[0].get("lr", _NO_RATE)
@@ -30,7 +37,8 @@ class TorchRecShards(LocalShards):
             self.update_hyper_parameters({"lr": lr})
 
     def set_optimizer_step(self, step: int) -> None:
-        self.settled().step.fill_(step)
+        self.group.wait()
+        self.group.storage.step.fill_(step)
 
     def update_hyper_parameters(self, values: Mapping[str, Any]) -> None:
         group, known = self.optimizer.param_groups[0], self.optimizer.defaults
@@ -39,7 +47,7 @@ class TorchRecShards(LocalShards):
             beta1, beta2 = group["betas"]
             changes["betas"] = (changes.pop("beta1", beta1), changes.pop("beta2", beta2))
         if unknown := changes.keys() - known.keys():
-            name = type(self.engine.plan.signature.optimizer).__name__
+            name = type(self.group.signature.optimizer).__name__
             raise SpecError(f"{name} has no hyperparameter {min(unknown)!r}; use {list(known)}")
         group.update(changes)
 
@@ -50,12 +58,12 @@ class ShardOptimizer(EmbeddingFusedOptimizer):  # type: ignore[misc]
     def __init__(
         self,
         config: GroupedEmbeddingConfig,
-        shards: TorchRecShards,
+        shards: EmbModule,
         group: dist.ProcessGroup | None,
         table: str | None = None,
         parameter: torch.nn.Parameter | None = None,
     ) -> None:
-        storage, plan = shards.settled(), shards.engine.plan
+        storage, plan = shards.group.storage, shards.group.plan
         arguments = (config, shards, group, table, parameter, storage.weights)
         super().__init__(*arguments, [{} for _ in storage.states])
         ours = self.state
@@ -73,7 +81,7 @@ class ShardOptimizer(EmbeddingFusedOptimizer):  # type: ignore[misc]
     @property
     def state(self) -> Any:
         """Saving and loading both come through here, and must not race with an update."""
-        self._emb_module.engine.wait()
+        self._emb_module.group.wait()
         return self._state
 
     @state.setter
@@ -92,5 +100,4 @@ def _counters(plan: Plan) -> list[str]:
     dtypes = {signature.dtype, *(state.dtype for state in plan.states.values())}
     if signature.stochastic_rounding and dtypes != {torch.float32}:
         return ["step", "seed"]
-    nodes = (node for program in plan.programs.values() for node in program.nodes())
-    return ["step"] if any(node.op == "step" for node in nodes) else []
+    return ["step"] if plan.reads_step else []

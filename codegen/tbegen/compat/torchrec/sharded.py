@@ -52,7 +52,8 @@ class _Sharded(torch.nn.Module):
         error, is_weighted, group = None, False, self._env.process_group
         try:
             for kernel in self._kernels():
-                kernel.emb_module.engine.build()  # a failed build, too, is raised on every rank
+                kernel.emb_module.group.build()  # a failed build, too, is raised on every rank
+            self._settings.joint.raise_refusal()
             jagged = as_jagged(features)
             positions = key_positions(jagged, self._smallest_table, self._key_positions)
             check_ids(jagged, self._smallest_table)

@@ -13,9 +13,10 @@ from tbegen.compat.torchrec import plans
 from tbegen.compat.torchrec.kernels import Settings
 from tbegen.compat.torchrec.sharded import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
 from tbegen.compat.torchrec.version import require_tested_version
-from tbegen.distributed.shards import shared_seed
+from tbegen.distributed.shards import JointStep, shared_seed
 from tbegen.errors import SpecError
 from tbegen.runtime import BACKENDS, target_for
+from tbegen.runtime.scaling import Scaling
 from tbegen.spec import Optimizer, Signature
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import require_choice
@@ -32,6 +33,7 @@ class _Sharder:
         *,
         enable_async_update: bool = False,
         stochastic_rounding: bool = True,
+        grad_scaler: torch.amp.GradScaler | None = None,
         backend: str = "auto",
         allow_untested_version: bool = False,
         **torchrec_keywords: Any,
@@ -46,7 +48,7 @@ class _Sharder:
         check_optimizer(optimizer)
         require_choice("backend", backend, BACKENDS)
         super().__init__(**torchrec_keywords)
-        self._backend = backend
+        self._backend, self._scaling = backend, Scaling(grad_scaler)
         # Pooling, widths and dtypes follow from the tables and the plan.
         self._signature = Signature(
             optimizer, "sum", enable_async_update, dims=[1], stochastic_rounding=stochastic_rounding
@@ -101,7 +103,8 @@ class _Sharder:
         # Forked, so that tables start with the values that TorchRec's own sharder gives them.
         with torch.random.fork_rng(devices=[]):
             seed = 0 if device.type == "meta" else shared_seed(env.process_group, device)
-        return Settings(signature, self._backend, seed)
+        joint = JointStep(env.process_group, device, signature, self._scaling)
+        return Settings(signature, self._backend, seed, joint)
 
 
 class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectionSharder):  # type: ignore[misc]

@@ -1,0 +1,27 @@
+"""Makes each key of a sharded module's `state_dict` the path of an attribute."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from tbegen.nn.holders import Holder, Part
+
+
+class _ShardPart(Part):
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        """`set_model_state_dict` would cut a whole tensor into even shards for a DTensor."""
+        for name, tensor in super().named_buffers(*args, **kwargs):
+            yield name, tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def hold(module: Holder, entries: Mapping[str, Tensor]) -> None:
+    for key, tensor in entries.items():
+        holder, (*path, name) = module, key.split(".")
+        for child in path:
+            if not hasattr(holder, child):
+                holder.add_module(child, _ShardPart(module.link, {}))
+            holder = getattr(holder, child)
+        holder.held[name] = tensor
+    module.link.has_changed = False

@@ -1,0 +1,38 @@
+"""What a module's results depend on beside its rows, as checkpoints and stores record it."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbegen.kv.files import StoreError
+from tbegen.spec import forms
+
+FORM = {"step": forms.STEP, "seed": forms.INT64}
+
+
+class Clock(NamedTuple):
+    step: int
+    seed: int
+    frozen_steps: tuple[int, ...]
+    """For each table, how many of the updates it was frozen for."""
+
+    @classmethod
+    def read(cls, record: Mapping[str, Any], tables: int, path: Path) -> "Clock":
+        """From a record that has `FORM`. One without `frozen_steps` has had none."""
+        counts = record.get("frozen_steps", [0] * tables)
+        if forms.misfit(counts, [range(record["step"] + 1)], "") or len(counts) != tables:
+            raise StoreError(
+                f"{path} is corrupt: its frozen_steps do not fit its tables and step; restore it "
+                "from a copy"
+            )
+        return cls(record["step"], record["seed"], tuple(counts))
+
+    def record(self) -> dict[str, Any]:
+        counts = {"frozen_steps": list(self.frozen_steps)} if any(self.frozen_steps) else {}
+        return {"step": self.step, "seed": self.seed, **counts}
+
+    def advanced(self, frozen: Collection[int]) -> "Clock":
+        counts = self.frozen_steps
+        if frozen:
+            counts = tuple(count + (table in frozen) for table, count in enumerate(counts))
+        return Clock(self.step + 1, self.seed, counts)
