@@ -164,7 +164,7 @@ def test_a_pruned_id_adds_nothing_and_counts_in_the_mean(mode, backend):
         ({"offsets": torch.tensor([0, 1, 3])}, "offsets has 3 entries"),
         ({"offsets": torch.tensor([], dtype=torch.int64)}, "offsets"),
         ({"indices": torch.ones(3)}, "indices is"),
-        ({"per_sample_weights": torch.ones(1)}, "per_sample_weights has shape"),
+        ({"per_sample_weights": torch.ones(1)}, "per_sample_weights is .* of shape"),
         ({"batch_size_per_feature_per_rank": [[1], [1], [2]]}, "batch_size_per_feature"),
         ({"batch_size_per_feature_per_rank": [[3]]}, "batch_size_per_feature"),
         ({"vbe_output": torch.ones(24)}, "give vbe_output, vbe_output_offsets and"),

@@ -1,7 +1,7 @@
 """`ShardedEmbedding`."""
 
 from collections.abc import Iterable
-from typing import NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import attrs
 import torch
@@ -167,7 +167,8 @@ class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
     ) -> torch.Tensor:
         """Takes `TableBatchedEmbedding`'s arguments for this rank's batch, or a `RoutedBatch`."""
         if not isinstance(indices, RoutedBatch):
-            routed = self.route(indices, offsets, per_sample_weights)
+            # Missing offsets are refused there, on every rank.
+            routed = self.route(indices, cast(torch.Tensor, offsets), per_sample_weights)
         elif offsets is not None or per_sample_weights is not None:
             raise TypeError("a RoutedBatch holds its offsets and weights; pass it alone")
         elif indices._ownership is not self._ownership:
@@ -226,10 +227,10 @@ class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
         return attrs.evolve(self._settled(), weights=self.weights(), states=states)
 
     def _apply(self: _Self, fn: Transform, recurse: bool = True) -> _Self:
-        cast = transformed(fn, self.signature.dtype, self._device)
-        if (cast.device, cast.dtype) != (self._device, self.signature.dtype):
+        probe = transformed(fn, self.signature.dtype, self._device)
+        if (probe.device, probe.dtype) != (self._device, self.signature.dtype):
             raise SpecError(
-                f"a ShardedEmbedding cannot become {cast.dtype} on {cast.device}; build it with "
+                f"a ShardedEmbedding cannot become {probe.dtype} on {probe.device}; build it with "
                 "that dtype and a mesh on that device, and move or cast only the other modules"
             )
         return self

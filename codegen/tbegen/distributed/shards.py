@@ -54,7 +54,7 @@ class JointStep:
         """Every rank passes the output of each local lookup through this."""
         if output.requires_grad:
             output = output.view_as(output) if output.is_leaf else output
-            output.register_hook(self._begin)  # type: ignore[no-untyped-call]
+            output.register_hook(self._begin)
         return output
 
     def vote(self, skip: Tensor) -> None:

@@ -236,7 +236,7 @@ class FusedTables(SplitTables):
             self._move(probe.device)
         elif probe.is_cpu and probe.is_shared():
             for tensor in self._flat.contents():
-                tensor.share_memory_()  # type: ignore[no-untyped-call]
+                tensor.share_memory_()
             self._follow()
         return self
 

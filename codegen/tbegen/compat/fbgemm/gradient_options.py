@@ -42,7 +42,7 @@ def clip_scaled_gradient(output: Tensor, limit: float, scaler: torch.amp.GradSca
         return torch.where(grad.isfinite(), grad.float().clamp(-bound, bound).to(grad.dtype), grad)
 
     # On a node of its own, so that the caller's hooks see the gradient before it is clipped.
-    output.register_hook(clip)  # type: ignore[no-untyped-call]
+    output.register_hook(clip)
     return substitute(output, output.detach())
 
 

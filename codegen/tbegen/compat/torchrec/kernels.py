@@ -137,7 +137,7 @@ class UnpooledKernel(_Kernel, BaseBatchedEmbedding):  # type: ignore[misc]
         self._bind(settings, "none", device)
 
 
-class _Lookup(torch.nn.Module):
+class _Lookup:
     """All of this rank's kernels of one sharding type. Every rank has one, even with no shard."""
 
     def __init__(self, settings: Settings, **keywords: Any) -> None:
@@ -147,7 +147,8 @@ class _Lookup(torch.nn.Module):
     @uncompiled
     def forward(self, sparse_features: KeyedJaggedTensor) -> torch.Tensor:
         self._settings.joint.require_scaler()
-        return self._settings.joint.watched(super().forward(sparse_features))
+        output = super().forward(sparse_features)  # type: ignore[misc]
+        return self._settings.joint.watched(output)
 
 
 class PooledLookup(_Lookup, GroupedPooledEmbeddingsLookup):  # type: ignore[misc]
