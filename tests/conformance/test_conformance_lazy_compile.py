@@ -145,7 +145,9 @@ def test_a_module_is_followed_when_its_tables_are_replaced():
     assert_near(inputs.into(call), 2 * before)
     others = {name: 3 * weight.detach() for name, weight in module.named_parameters()}
     arguments = (inputs.indices, inputs.offsets)
-    assert_near(compiled(torch.func.functional_call)(module, others, arguments), 6 * before)
+    assert_near(
+        compiled(lambda: torch.func.functional_call(module, others, arguments))(), 6 * before
+    )
 
 
 def test_a_training_step_that_is_compiled_whole():

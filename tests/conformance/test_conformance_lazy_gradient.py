@@ -14,7 +14,7 @@ from conformance_kits import ADAM, SKIP, UNPOOLED
 from conformance_support import REFERENCE, assert_near, assert_same, ints, loss_of, noise
 from lazy_support import Lazy, Ops, bags, stays_lazy, sums_of, twins, warns_afresh  # noqa: F401
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 from tbegen.runtime.gradient import RowGradient, is_lazy
 from tbegen.runtime.lazy_lookup import flush_table
@@ -27,6 +27,11 @@ def tables(backend):
     sums_of(backend, UNPOOLED), sums_of(backend, UNPOOLED, on_bad_index="skip")
     sums_of(backend, ADAM), sums_of(backend, ADAM, pooling="max"), sums_of(backend, SKIP)
     return twins(backend)
+
+
+@pytest.fixture
+def may_be_dense():
+    warnings.filterwarnings("ignore", ".*needs the whole gradient")  # pytest restores the filters
 
 
 def backward(backend, tables, *ways):
@@ -149,7 +154,7 @@ def test_a_scale_is_taken_as_it_was():
     assert "size=(11, 16), lookups=2" in repr(ours)
 
 
-@pytest.mark.filterwarnings("ignore:.*needs the whole gradient")
+@pytest.mark.usefixtures("may_be_dense")
 def test_casting_a_module_casts_its_gradient():
     tables = twins(REFERENCE)
     backward(REFERENCE, tables)
@@ -197,9 +202,9 @@ def test_one_pass_gives_the_norms_of_a_module_s_tables(backend, tables, foreach)
         loss_of(module(bags(backend, seed)[0], ints(backend, [0, 2, 4, 4, 9])), seed).backward()
         expected = torch.stack([p.grad.to_dense().norm() for p in module.parameters()]).norm()
         with Ops() as ops:
-            norm = clip_grad_norm_(module.parameters(), 1e9, foreach=foreach)
+            norm = get_total_norm([p.grad for p in module.parameters()], foreach=foreach)
         assert_near(norm, expected)
-        assert ops.names.count("_norms") == (1 if seed == 0 else 2 - (foreach is None))
+        assert ops.names.count("_norms") == 1
 
 
 @pytest.mark.parametrize(("where", "found"), [(0, 0), (1, 1)])
@@ -257,7 +262,7 @@ def test_a_gradient_that_a_hook_keeps_is_not_changed_by_accumulation():
     assert_near(*([g.to_dense() for g in kept if is_lazy(g) == lazy] for lazy in (True, False)))
 
 
-@pytest.mark.filterwarnings("ignore:.*needs the whole gradient")
+@pytest.mark.usefixtures("may_be_dense")
 def test_a_computed_table_and_a_second_derivative(backend, tables):
     found = []
     for table in tables:
@@ -268,7 +273,7 @@ def test_a_computed_table_and_a_second_derivative(backend, tables):
     assert_near(*found)
 
 
-@pytest.mark.filterwarnings("ignore:.*needs the whole gradient")
+@pytest.mark.usefixtures("may_be_dense")
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize(
     ("kind", "keywords"),

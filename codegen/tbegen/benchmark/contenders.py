@@ -220,7 +220,9 @@ class _Bags(torch.nn.ModuleList):
     def forward(self, *batches: Ids) -> torch.Tensor:
         pairs = zip(self, batches, strict=True)
         outputs = [table(*ids) if self._pools else table(ids.indices) for table, ids in pairs]
-        output: torch.Tensor = outputs[0] if len(self) == 1 else torch.cat(outputs, int(self._pools))
+        output: torch.Tensor = (
+            outputs[0] if len(self) == 1 else torch.cat(outputs, int(self._pools))
+        )
         return output
 
     def contender(self, optimizer: torch.optim.Optimizer, substitute: str = "") -> Contender:

@@ -23,8 +23,15 @@ from tbegen.errors import SpecError
 from tbegen.spec.validation import DTYPES
 
 Name = Literal[
-    "tbegen", "fbgemm", "torch", "torch_dense", "unfused", "clipped", "converted",
-    "sparse_optimizer", "bare_loop"
+    "tbegen",
+    "fbgemm",
+    "torch",
+    "torch_dense",
+    "unfused",
+    "clipped",
+    "converted",
+    "sparse_optimizer",
+    "bare_loop",
 ]
 
 

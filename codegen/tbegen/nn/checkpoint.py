@@ -106,7 +106,8 @@ def _is_counter(value: object) -> TypeGuard[torch.Tensor]:
 def require_optimizer_layout(state_dict: Any, defaults: Mapping[str, object]) -> None:
     """What torch's `Optimizer.load_state_dict`, and the reading of a group, take for granted."""
     remedy = "pass what this optimizer's state_dict() gave"
-    form = {"state": Mapping, "param_groups": [{"params": [int]}]}
+    # torch.distributed.checkpoint gives parameters their names as keys.
+    form = {"state": Mapping, "param_groups": [{"params": [int | str]}]}
     if problem := forms.misfit(state_dict, form, "state_dict"):
         raise SpecError(f"{problem}; {remedy}")
     for group in state_dict["param_groups"]:

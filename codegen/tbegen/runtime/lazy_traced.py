@@ -178,6 +178,10 @@ class _Tokens(Tensor):
         dtype, tables = context
         return _gradient(shape, dtype, [inner[f"token_{i}"] for i in range(len(inner))], tables)
 
+    def _stable_hash_for_caching(self) -> str:
+        """For AOTAutograd's cache, which sees only the witness."""
+        return repr(self)
+
     def plus(self, dense: Tensor) -> Tensor:
         total: Tensor = _add(dense, self.tokens, self.tables)
         return total

@@ -6,12 +6,13 @@
 | a list of one form | a list or tuple of such members |
 | a range | an int in it |
 | a compiled pattern | a string that matches it |
-| a type | an instance |
+| a type, or a union | an instance |
 """
 
 import re
 import reprlib
 from collections.abc import Mapping
+from types import UnionType
 from typing import Any
 
 INT64 = range(-(2**63), 2**63)
@@ -38,4 +39,4 @@ def _fits(value: object, form: object) -> bool:
         return type(value) is int and value in form
     if isinstance(form, re.Pattern):
         return isinstance(value, str) and bool(form.fullmatch(value))
-    return isinstance(form, type) and isinstance(value, form)
+    return isinstance(form, type | UnionType) and isinstance(value, form)
