@@ -151,7 +151,7 @@ def _parts(tokens: Sequence[Tensor], tables: Sequence[int]) -> Parts:
 
 
 class _Tokens(Tensor):
-    """A lazy gradient inside a graph. It is never in `.grad`, where it would stop a recompilation."""
+    """A lazy gradient inside a graph. In `.grad` it would stop a recompilation."""
 
     tokens: Sequence[Tensor]
     tables: tuple[int, ...]
@@ -177,6 +177,10 @@ class _Tokens(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, _: Any) -> Tensor:
         dtype, tables = context
         return _gradient(shape, dtype, [inner[f"token_{i}"] for i in range(len(inner))], tables)
+
+    def _stable_hash_for_caching(self) -> str:
+        """For AOTAutograd's cache, which sees only the witness."""
+        return repr(self)
 
     def plus(self, dense: Tensor) -> Tensor:
         total: Tensor = _add(dense, self.tokens, self.tables)
