@@ -18,6 +18,9 @@ Fault run_grid(dim3 grid, dim3 block, uint64_t seed, const std::function<void()>
 // Defers `work` until a synchronisation depends on it.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
 
+// Runs the stream's work. Unlike cudaStreamSynchronize, it is no wait that a GPU's host would make.
+cudaError_t finish(cudaStream_t stream);
+
 // `bytes` are a kernel's arguments, or what is filled or copied.
 void trace(cudaStream_t stream, const char* what, size_t bytes);
 

@@ -110,6 +110,17 @@ cudaError_t end_synchronisation() {
   return fault.code ? record(fault.code, fault.message) : cudaSuccess;
 }
 
+const char* setting(const char* name) {
+  const char* const value = std::getenv(name);
+  return value && *value ? value : nullptr;
+}
+
+void note_wait(const char* what) {
+  if (const char* path = setting("TBEGEN_EMULATOR_WAITS")) {
+    std::ofstream(path, std::ios::app) << what << '\n';
+  }
+}
+
 bool is_pinned(const void* memory) {
   const auto& pinned = device().pinned;
   auto block = pinned.upper_bound(uintptr_t(memory));
@@ -136,7 +147,7 @@ cudaError_t fail(cudaError_t code, const std::string& message) {
 }
 
 void trace(cudaStream_t stream, const char* what, size_t bytes) {
-  if (const char* path = std::getenv("TBEGEN_EMULATOR_TRACE"); path && *path) {
+  if (const char* path = setting("TBEGEN_EMULATOR_TRACE")) {
     std::ofstream(path, std::ios::app)
         << (stream ? "side " : "main ") << what << ' ' << bytes << '\n';
   }
@@ -145,6 +156,14 @@ void trace(cudaStream_t stream, const char* what, size_t bytes) {
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   Lock lock;
   return push(stream, std::move(work));
+}
+
+cudaError_t finish(cudaStream_t handle) {
+  Lock lock;
+  const auto stream = find(handle);
+  if (!stream) return invalid_handle();
+  run_until(*stream, stream->issued);
+  return end_synchronisation();
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
@@ -173,7 +192,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
     return fail(cudaErrorInvalidValue, "launch attributes are not emulated");
 
   uint64_t seed = 0;
-  if (const char* text = std::getenv("TBEGEN_EMULATOR_SEED"); text && *text) {
+  if (const char* text = setting("TBEGEN_EMULATOR_SEED")) {
     const auto parsed = std::from_chars(text, text + std::strlen(text), seed);
     if (parsed.ec != std::errc() || *parsed.ptr) {
       return fail(cudaErrorInvalidValue, std::string("TBEGEN_EMULATOR_SEED is '") + text +
@@ -203,6 +222,7 @@ cudaError_t cudaSetDevice(int index) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  note_wait("device");
   Lock lock;
   for (const auto& stream : device().streams) run_until(*stream, stream->issued);
   return end_synchronisation();
@@ -225,6 +245,29 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   poison(*memory, bytes);
   Lock lock;
   device().pinned[uintptr_t(*memory)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
+  if (setting("TBEGEN_EMULATOR_NO_PINNING")) return fail(cudaErrorMemoryAllocation, "out of memory");
+  Lock lock;
+  if (!memory || !bytes || is_pinned(memory)) {
+    return record(cudaErrorInvalidValue, "the memory is empty, or is registered already");
+  }
+  device().pinned[uintptr_t(memory)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  Lock lock;
+  if (device().pinned.erase(uintptr_t(memory))) return cudaSuccess;
+  return record(cudaErrorInvalidValue, "the memory is not registered");
+}
+
+cudaError_t cudaHostGetDevicePointer(void** mapped, void* memory, unsigned) {
+  Lock lock;
+  if (!is_pinned(memory)) return record(cudaErrorInvalidValue, "the memory is not pinned");
+  *mapped = memory;
   return cudaSuccess;
 }
 
@@ -264,16 +307,14 @@ cudaError_t cudaStreamDestroy(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
-  Lock lock;
-  const auto stream = find(handle);
-  if (!stream) return invalid_handle();
-  run_until(*stream, stream->issued);
-  return end_synchronisation();
+  note_wait("stream");
+  return finish(handle);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   Lock lock;
   if (!device().events.count(event)) return invalid_handle();
+  if (setting("TBEGEN_EMULATOR_NO_EVENTS")) return cudaSuccess;
   return push(stream, [recorded = *event] {
     if (recorded.stream) run_until(*recorded.stream, recorded.position);
   });

@@ -12,6 +12,6 @@ void mark_uninitialised(void* memory, size_t bytes, cudaStream_t stream) {
   emulator::enqueue(stream, [=] { emulator::poison(memory, bytes); });
 }
 
-cudaError_t before_return(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+cudaError_t before_return(cudaStream_t stream) { return emulator::finish(stream); }
 
 }  // namespace tbegen::cuda::platform

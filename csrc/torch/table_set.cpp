@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "torch/arguments.h"
 
@@ -118,15 +119,22 @@ uint32_t padding_of(const Numbers& padding_idx, size_t t, int64_t rows, const st
   return padding < 0 ? kNoRow : uint32_t(padding);
 }
 
-// Two threads would update shared memory at once, each from its own gradient.
-void refuse_overlap(const TableArguments& arguments) {
+// Two threads would update shared memory at once, each from its own gradient. Bound tables with the
+// same keys are a cache's pool, which gives each slot to one of them.
+void refuse_overlap(const TableArguments& arguments, const std::vector<Table>& tables) {
   std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
-  for (const Tensors* tensors : {&arguments.weights, &*arguments.state}) {
-    for (const Tensor& tensor : *tensors) {
-      const auto begin = uintptr_t(tensor.data_ptr());
-      const int64_t bytes = tensor.numel() * size_of(dtype_of(tensor));
-      if (bytes) ranges.emplace_back(begin, begin + bytes);
-    }
+  const auto add = [&](const Tensor& tensor) {
+    const auto begin = uintptr_t(tensor.data_ptr());
+    const int64_t bytes = tensor.numel() * size_of(dtype_of(tensor));
+    if (bytes) ranges.emplace_back(begin, begin + bytes);
+  };
+  std::set<const int64_t*> pools;
+  const size_t states = arguments.state->size() / tables.size();
+  for (size_t t = 0; t < tables.size(); ++t) {
+    const int64_t* const keys = tables[t].ids.keys;
+    if (keys && !arguments.names.empty() && !pools.insert(keys).second) continue;
+    add(arguments.weights[t]);
+    for (size_t s = 0; s < states; ++s) add((*arguments.state)[t * states + s]);
   }
   std::sort(ranges.begin(), ranges.end());
   for (size_t i = 1; i < ranges.size(); ++i) {
@@ -178,7 +186,8 @@ TableSet::TableSet(const Library& library, TableArguments given)
                     spec.per_row ? Shape{rows} : Shape{rows, dim}, device, spec.name, name);
     }
     if (!arguments.first_ids.empty()) table.ids.first = arguments.first_ids[t];
-    if (!arguments.row_keys.empty()) {
+    if (!arguments.row_keys.empty() &&
+        (arguments.first_ids.empty() || arguments.row_keys[t].numel())) {
       table.ids.keys = static_cast<const int64_t*>(
           memory_of(arguments.row_keys[t], Dtype::kInt64, {rows}, device, "row_keys", name));
     }
@@ -196,7 +205,7 @@ TableSet::TableSet(const Library& library, TableArguments given)
     }
     feature_tables.push_back(int(table));
   }
-  if (arguments.state) refuse_overlap(arguments);
+  if (arguments.state) refuse_overlap(arguments, tables);
 }
 
 TableSet::TableSet(const Library& library, Device device, const Numbers& rows, const Numbers& dims,

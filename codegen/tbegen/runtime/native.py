@@ -73,6 +73,7 @@ class NativeEngine:
         ops = library_for(plan).ops
         state = [tensor for table in storage.states for tensor in table.values()]
         encoding = storage.encoding or Encoding(())
+        no_keys = storage.step.new_empty(0)
         with torch_private.without_subclasses():
             self._handle = ops._bind(
                 list(storage.weights),
@@ -82,8 +83,8 @@ class NativeEngine:
                 bool(storage.frozen_steps),
                 list(storage.feature_table_map),
                 padding_rows(storage.tables),
-                [ids for ids in storage.row_ids if isinstance(ids, Tensor)],
-                [ids for ids in storage.row_ids if isinstance(ids, int)],
+                [ids if isinstance(ids, Tensor) else no_keys for ids in storage.row_ids],
+                [0 if isinstance(ids, Tensor) else ids for ids in storage.row_ids],
                 [str(t.name).encode(errors="backslashreplace").decode() for t in storage.tables],
                 list(encoding.formats),
                 [table.dim for table in storage.tables] if encoding.formats else [],

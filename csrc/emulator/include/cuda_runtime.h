@@ -3,7 +3,10 @@
 // Stream work runs as late as CUDA allows: only when a synchronisation depends on it. The null
 // stream is a stream like any other. A kernel fault drops the pending work of every stream and is
 // returned by that synchronisation, once. TBEGEN_EMULATOR_SEED orders blocks, warps and lanes.
-// TBEGEN_EMULATOR_TRACE names a file that gets a line for each kernel, sort, fill and copy.
+// TBEGEN_EMULATOR_TRACE names a file that gets a line for each kernel, sort, fill and copy, and
+// TBEGEN_EMULATOR_WAITS one that gets a line whenever the host waits. To plant faults,
+// TBEGEN_EMULATOR_NO_EVENTS makes streams ignore events, and TBEGEN_EMULATOR_NO_PINNING refuses to
+// register memory.
 #pragma once
 
 #include <cstddef>
@@ -38,6 +41,7 @@ enum cudaStreamCaptureStatus {
   cudaStreamCaptureStatusInvalidated,
 };
 constexpr unsigned cudaHostAllocDefault = 0, cudaHostAllocPortable = 1, cudaHostAllocMapped = 2;
+constexpr unsigned cudaHostRegisterPortable = 1, cudaHostRegisterMapped = 2;
 constexpr unsigned cudaStreamDefault = 0, cudaStreamNonBlocking = 1;
 constexpr unsigned cudaEventDefault = 0, cudaEventDisableTiming = 2, cudaEventWaitExternal = 1;
 
@@ -67,6 +71,9 @@ template <class T>
 cudaError_t cudaHostAlloc(T** memory, size_t bytes, unsigned flags) {
   return cudaHostAlloc(static_cast<void**>(static_cast<void*>(memory)), bytes, flags);
 }
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags);
+cudaError_t cudaHostUnregister(void* memory);
+cudaError_t cudaHostGetDevicePointer(void** mapped, void* memory, unsigned flags);
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream = nullptr);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream = nullptr);
