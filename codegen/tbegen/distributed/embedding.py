@@ -86,7 +86,7 @@ class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
             targets=[target_for(backend, self._device)],
         )
         arguments.require_supported(self.signature)
-        self.optimizer = FusedOptimizer(optimizer, grad_scaler)
+        self.optimizer = fused = FusedOptimizer(optimizer, grad_scaler)
         self._require_equal_on_all_ranks(
             **self.signature.describe(),
             hyperparameters=hyperparameters(optimizer),
@@ -126,7 +126,7 @@ class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
             counts_frozen=plan.reads_step,
             row_ids=[table.local_rows.start for table in self._tables],
         )
-        self._joint = JointStep(self._ranks, self._device, kernels, self.optimizer.scaling)
+        self._joint = JointStep(self._ranks, self._device, kernels, lambda: fused.scaling)
         self._frozen: set[int] = set()
         self._group = group = ShardGroup(plan, storage, backend, self._joint)
         self._fused = group.fused(self.optimizer, self._frozen.copy)

@@ -30,11 +30,16 @@ class JointStep:
     """Makes the updates that a backward brings to a module one step, which ranks skip together.
 
     A rank may hold any number of the module's groups, or none. So the collectives are made here,
-    once on each rank, when all of its groups have handed their updates in.
+    once on each rank, when all of its groups have handed their updates in. `scaling` gives the
+    present one, since a scaler may be set late.
     """
 
     def __init__(
-        self, ranks: dist.ProcessGroup, device: torch.device, signature: Signature, scaling: Scaling
+        self,
+        ranks: dist.ProcessGroup,
+        device: torch.device,
+        signature: Signature,
+        scaling: Callable[[], Scaling],
     ) -> None:
         self.scaling = scaling
         self.refusal: FloatingPointError | None = None
@@ -48,7 +53,7 @@ class JointStep:
     def require_scaler(self) -> None:
         """For a rank that has no lookup of its own to ask this."""
         if torch.is_grad_enabled() and is_float16_autocast(self._device.type):
-            self.scaling.require_scaler()
+            self.scaling().require_scaler()
 
     def watched(self, output: Tensor) -> Tensor:
         """Every rank passes the output of each local lookup through this."""
@@ -78,7 +83,7 @@ class JointStep:
 
     def _finish(self) -> None:
         updates, skips, self._updates, self._skips = self._updates, self._skips, [], []
-        skip, scaler = None, self.scaling.scaler
+        skip, scaler = None, self.scaling().scaler
         if scaler is not None and scaler.is_enabled():
             skip = self._greatest(skips)
             torch_private.report_to_scaler(scaler, self, skip.reshape(()))

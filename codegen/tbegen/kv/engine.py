@@ -122,6 +122,12 @@ class KeyValueEngine:
 
     @uninterrupted()
     def update(self, lookups: Sequence[Lookup], step: Step) -> None:
+        if self._is_updating:
+            try:
+                self.follow()
+            except FloatingPointError:  # the last update's, which must not cost this one
+                self.update(lookups, step)
+                raise
         with self.settled():
             if step.skip is not None and step.skip.item():  # the host keeps the step
                 self._release()

@@ -66,7 +66,7 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
         group = ShardGroup(plan, storage, settings.backend, settings.joint)
         assert signature.optimizer is not None
         self._shards = EmbModule(
-            group, FusedOptimizer(signature.optimizer, settings.joint.scaling.scaler)
+            group, FusedOptimizer(signature.optimizer, settings.joint.scaling().scaler)
         )
         self._fused = group.fused(self._shards.optimizer)
         self._optim = ShardOptimizer(config, self._shards, self._pg)

@@ -103,7 +103,7 @@ class _Sharder:
         # Forked, so that tables start with the values that TorchRec's own sharder gives them.
         with torch.random.fork_rng(devices=[]):
             seed = 0 if device.type == "meta" else shared_seed(env.process_group, device)
-        joint = JointStep(env.process_group, device, signature, self._scaling)
+        joint = JointStep(env.process_group, device, signature, lambda: self._scaling)
         return Settings(signature, self._backend, seed, joint)
 
 
