@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import gradient_options, layout, placement
+from tbegen.compat.fbgemm import bounds, gradient_options, layout, placement
 from tbegen.compat.fbgemm.base import SplitTables
 from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
@@ -85,11 +85,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(SplitTables):
         return self._lookup.views(self.weights)
 
     def _bound_to(self, device: torch.device) -> tuple[GradientLookup, Guard]:
+        tables, features, signature = self._tables, self.feature_table_map, self._signature
         with torch.inference_mode(False):
-            rows = layout.descriptions(self._tables, self.feature_table_map)["rows_per_table"]
-            warning, skipped = (memory.new_counter(0, device) for _ in range(2))
-        at_once = not placement.runs_cuda_kernels(self._backend, device)
-        mode, pooling = BoundsCheckMode.FATAL, self.pooling_mode
-        guard = Guard(mode, pooling, rows.to(device), warning, skipped, at_once)
-        tables, features = self._tables, self.feature_table_map
-        return GradientLookup(tables, features, self._signature, self._backend, skipped), guard
+            rows = layout.descriptions(tables, features)["rows_per_table"].to(device)
+        mode, warning = BoundsCheckMode.FATAL, bounds.new_warning(device)
+        guard = Guard(mode, signature.pooling, rows, warning, self._backend)
+        return GradientLookup(tables, features, signature, self._backend, guard.skipped), guard

@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable
 
-import attrs
 import torch
 from torch import Tensor
 
-from tbegen.compat.fbgemm import bounds
-from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
+from tbegen.compat.fbgemm import bounds, placement
+from tbegen.compat.fbgemm.enums import BoundsCheckMode
 from tbegen.engine import Batch
+from tbegen.runtime import memory
 from tbegen.runtime.batch import features_of
 
 
@@ -19,16 +19,16 @@ def scaled(batch: Batch, factors: Tensor) -> Batch:
     return Batch(indices, offsets, factors if weights is None else weights * factors, sizes)
 
 
-@attrs.frozen(eq=False)
 class Guard:
-    mode: BoundsCheckMode
-    pooling: PoolingMode
-    rows: Tensor
-    """The number of rows for each feature."""
-    warning: Tensor
-    skipped: Tensor
-    """The lookup's running count."""
-    reports_at_once: bool
+    """`rows` has the number of rows for each feature. `skipped` is the lookup's running count."""
+
+    def __init__(
+        self, mode: BoundsCheckMode, pooling: str, rows: Tensor, warning: Tensor, backend: str
+    ) -> None:
+        self.mode, self.pooling, self.rows, self.warning = mode, pooling, rows, warning
+        with torch.inference_mode(False):
+            self.skipped = memory.new_counter(0, rows.device)
+        self.reports_at_once = rows.is_cpu and not placement.runs_cuda_kernels(backend, rows.device)
 
     def look_up(self, lookup: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         if self.reports_at_once and not torch.compiler.is_compiling():
@@ -39,7 +39,7 @@ class Guard:
                 if self.skipped.item() == before:
                     self.warning.zero_()
                     return output
-        elif self.mode == BoundsCheckMode.NONE and self.pooling != PoolingMode.MEAN:
+        elif self.mode == BoundsCheckMode.NONE and self.pooling != "mean":
             return lookup(batch)
         return lookup(self.repaired(batch))
 
@@ -49,7 +49,7 @@ class Guard:
     def repaired(self, batch: Batch) -> Batch:
         indices, offsets, lengths = self.checked(batch)
         repaired = Batch(indices, offsets, batch.per_sample_weights, batch.batch_sizes)
-        if self.pooling != PoolingMode.MEAN or not lengths.shape[0]:
+        if self.pooling != "mean" or not lengths.shape[0]:
             return repaired
         # A pruned id counts in FBGEMM's mean, and a skipped one does not count in the kernel's.
         so_far = torch.nn.functional.pad((indices != bounds.PRUNED).cumsum(0), (1, 0))

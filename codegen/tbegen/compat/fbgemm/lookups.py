@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tbegen.compat.fbgemm import gradient_options
-from tbegen.compat.fbgemm.enums import BoundsCheckMode, PoolingMode
+from tbegen.compat.fbgemm.enums import BoundsCheckMode
 from tbegen.compat.fbgemm.flat import FlatTensors
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
 from tbegen.compat.fbgemm.guard import Guard, scaled
@@ -15,7 +15,7 @@ from tbegen.compat.fbgemm.optimizing import Hyperparameters
 from tbegen.compiler import Plan
 from tbegen.engine import Batch
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.runtime import FusedLookup, TableGroup, memory, torch_private, traced
+from tbegen.runtime import FusedLookup, TableGroup, torch_private, traced
 
 
 @attrs.frozen
@@ -26,20 +26,16 @@ class Options:
     first_feature_only: bool
 
 
-def _guard(flat: FlatTensors, plan: Plan, options: Options) -> Guard:
-    with torch.inference_mode(False):
-        skipped = memory.new_counter(0, flat.device)
-    at_once = flat.device.type == "cpu" and plan.signature.targets == ("cpu",)
+def _guard(flat: FlatTensors, plan: Plan, backend: str, options: Options) -> Guard:
     rows, warning = flat.named["rows_per_table"], flat.named["bounds_check_warning"]
-    pooling = PoolingMode[plan.signature.pooling.upper()]
-    return Guard(options.bounds_mode, pooling, rows, warning, skipped, at_once)
+    return Guard(options.bounds_mode, plan.signature.pooling, rows, warning, backend)
 
 
 class SparseLookups:
     """For OptimType.NONE, whose parameter gets a sparse gradient."""
 
     def __init__(self, flat: FlatTensors, plan: Plan, backend: str, options: Options) -> None:
-        self.guard = guard = _guard(flat, plan, options)
+        self.guard = guard = _guard(flat, plan, backend, options)
         self._first_rows = flat.named["hash_size_cumsum"]
         self._lookup = GradientLookup(
             flat.tables, flat.features, plan.signature, backend, guard.skipped
@@ -65,7 +61,7 @@ class FusedLookups:
     ) -> None:
         assert plan.signature.optimizer is not None
         self._flat, self._options, self._hyperparameters = flat, options, hyperparameters
-        self.guard = _guard(flat, plan, options)
+        self.guard = _guard(flat, plan, backend, options)
         self.group = TableGroup(plan, flat.storage(plan, self.guard.skipped), backend)
         self.follow = functools.partial(flat.follow, self.group)
         optimizer = FusedOptimizer(plan.signature.optimizer, hyperparameters.scaling.scaler)
