@@ -10,14 +10,10 @@ constexpr int32_t kInfinityBits = 0x7F800000;
 // Holds up to 2^32 terms.
 class ExactSum {
  public:
-  TBEGEN_INLINE void add(float term) {
-    const uint32_t bits = bit_cast<uint32_t>(term) & 0x7FFFFFFF;
-    // Subnormals are spaced like the first normal numbers, and lack their leading one.
-    const uint32_t shift = bits < 1 << 23 ? 0 : (bits >> 23) - 1;
-    bins_[shift / kBinBits] += uint64_t(bits - (shift << 23)) << shift % kBinBits;
-    largest_ = bits > largest_ ? bits : largest_;
-  }
+  // Terms come in blocks, so that vector instructions can add them. Pad the last with zeros.
+  static constexpr int kBlock = 128;
 
+  void add(const float (&terms)[kBlock]);
   void add(const ExactSum& other);
 
   // Both are NaN if a term was, and else infinite if one was.

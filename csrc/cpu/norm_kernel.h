@@ -30,13 +30,18 @@ ExactSum measure(const RowList& list, float order) {
                            TBEGEN_LAMBDA { return Floats(larger(Integers(a), Integers(b))); };
   ExactSum total;
   RowSums<Config, Dim> sums(list);
-  for (size_t i = 0, count = list.count; i < count; ++i) {
-    Floats row[kVectors<Dim>];
-    sums.next(i, row);
-    total.add(__builtin_expect(order == 2, 1) ? fold_row<Dim>(row, math::Sum{}, square)
-              : order == 1                    ? fold_row<Dim>(row, math::Sum{}, size)
-              : order == INFINITY             ? fold_row<Dim>(row, largest, size)
-                                              : fold_row<Dim>(row, math::Sum{}, power));
+  for (size_t i = 0, count = list.count; i < count;) {
+    float terms[ExactSum::kBlock] = {};
+    for (float *term = terms, *end = term + std::min<size_t>(ExactSum::kBlock, count - i);
+         term != end;) {
+      Floats row[kVectors<Dim>];
+      sums.next(i++, row);
+      *term++ = __builtin_expect(order == 2, 1) ? fold_row<Dim>(row, math::Sum{}, square)
+                : order == 1                    ? fold_row<Dim>(row, math::Sum{}, size)
+                : order == INFINITY             ? fold_row<Dim>(row, largest, size)
+                                                : fold_row<Dim>(row, math::Sum{}, power);
+    }
+    total.add(terms);
   }
   return total;
 }

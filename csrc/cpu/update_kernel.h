@@ -160,6 +160,28 @@ class Row {
   bool has_reduced_ = false;
 };
 
+enum class Verdict { kUpdate, kSkip, kRefuse };
+
+// Applies the step's rules. A spare lane holds zero, unless a factor that is not finite has spoilt
+// the other lanes too.
+template <int Dim>
+TBEGEN_INLINE Verdict judge(const Floats* grad, const UpdateArgs& args) {
+  const auto verdict_on = [&](Integers sizes) TBEGEN_LAMBDA {
+    if (any_exceeds(sizes, args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX)) {
+      return Verdict::kRefuse;
+    }
+    return args.skips_zero_rows && !any_exceeds(sizes, 0) ? Verdict::kSkip : Verdict::kUpdate;
+  };
+  // The sum of the vectors is cheaper, and errs only where it overflows or cancels.
+  Floats sum = grad[0];
+  each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { sum = v ? sum + grad[v] : sum; });
+  if (__builtin_expect(verdict_on(magnitude(sum)) == Verdict::kUpdate, 1)) return Verdict::kUpdate;
+  Integers largest{};
+  each_vector<Dim>([&](int v, auto)
+                       TBEGEN_LAMBDA { largest = larger(largest, magnitude(grad[v])); });
+  return verdict_on(largest);
+}
+
 template <class Config, int Dim>
 uint32_t update(const UpdateArgs& given, const RowList& list) {
   using Optimizer = typename Config::Optimizer;
@@ -172,7 +194,6 @@ uint32_t update(const UpdateArgs& given, const RowList& list) {
   const Table table = *args.table;
   const auto scalars = *static_cast<const typename Optimizer::Scalars*>(args.scalars);
   const Entry* const rows = list.rows;
-  const int32_t limit = args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX;
   uint32_t refused = kNoRow;
 
   Ahead ahead(0, list.count);
@@ -185,17 +206,12 @@ uint32_t update(const UpdateArgs& given, const RowList& list) {
     });
     ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), args.step_key);
     sums.next(i, row.grad);
-    // A spare lane holds zero, unless a factor that is not finite has spoilt the others too.
-    Integers largest{};
-    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA {
-      const Integers size = magnitude(row.grad[v] *= args.scale);
-      largest = kVectors<Dim> <= 16 && v == 0 ? size : larger(largest, size);
-    });
-    if (__builtin_expect(any_exceeds(largest, limit), 0)) {
-      refused = with_lower_id(*args.table, refused, rows[i].row());
-    } else if (!args.skips_zero_rows || any_exceeds(largest, 0)) {
-      Optimizer::update(row, scalars);
+    if (__builtin_expect(args.scale != 1, 0)) {
+      each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { row.grad[v] *= args.scale; });
     }
+    const Verdict verdict = judge<Dim>(row.grad, args);
+    if (verdict == Verdict::kUpdate) Optimizer::update(row, scalars);
+    if (verdict == Verdict::kRefuse) refused = with_lower_id(*args.table, refused, rows[i].row());
   }
   return refused;
 }
