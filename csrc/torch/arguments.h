@@ -63,7 +63,7 @@ struct BatchArguments {
 // Which tensors a call must not share with its caller, who may reuse them while it still runs.
 struct Copies {
   bool ids = false;
-  bool gradient = false;
+  bool gradient = false;  // with its winners and scales
 };
 
 // A checked batch, and the tensors that keep its memory alive.
@@ -72,7 +72,7 @@ struct Lookup {
 
   Tensor allocate_output(const TableSet&);
   Tensor allocate_winners(const TableSet&);
-  void set_winners(const TableSet&, const Tensor&);
+  void set_winners(const TableSet&, const Tensor&, Copies);
   void set_gradient(const TableSet&, const Tensor& grad, Copies = {});
 
   Batch batch{};

@@ -60,12 +60,12 @@ Tensor Lookup::allocate_winners(const TableSet& set) {
   return tensors.back();
 }
 
-void Lookup::set_winners(const TableSet& set, const Tensor& winners) {
+void Lookup::set_winners(const TableSet& set, const Tensor& winners, Copies copies) {
   require_max_pooling(set);
   if (dtype_of(winners) != Dtype::kInt32 || !has_shape(winners, output_shape)) {
     refuse("winners is ", summary_of(winners), "; it must be int32 of the output's shape");
   }
-  batch.winners = static_cast<int32_t*>(hold("winners", winners, set.device, false));
+  batch.winners = static_cast<int32_t*>(hold("winners", winners, set.device, copies.gradient));
 }
 
 void Lookup::set_gradient(const TableSet& set, const Tensor& grad, Copies copies) {

@@ -26,7 +26,7 @@ const Batch& add_batch(Update& update, Channel& channel, const BatchArguments& a
   const Copies copies = channel.update_copies();
   Lookup lookup(set, arguments, copies);
   if (winners) {
-    lookup.set_winners(set, *winners);
+    lookup.set_winners(set, *winners, copies);
   } else if (set.library.pooling == Pooling::kMax) {
     if (!arguments.features.empty() || !set.library.has_optimizer) {
       refuse("the tables that this max pooling read are not at hand; pass its winners");

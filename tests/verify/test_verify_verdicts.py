@@ -11,6 +11,7 @@ from tbegen import optim
 from tbegen.cli import main
 from tbegen.errors import TbegenError
 from tbegen.reference import ReferenceEngine
+from tbegen.runtime import sums
 from tbegen.verify import targets, training, verify
 
 DIMS = [12, 64]
@@ -74,8 +75,10 @@ def test_sign_and_threshold_optimizers_raise_no_false_alarm(optimizer, no_odd_wi
         tbegen.Signature(optim.Lion(), "mean", True, dims=[12], on_bad_index="skip"),
         tbegen.Signature(optim.Adam(), "none", dims=[12], dtype=torch.float16),
         tbegen.Signature(None, "mean", dims=[12], dtype=torch.bfloat16, output_dtype=torch.float16),
+        tbegen.Signature(optim.Adam(), "max", dims=[12], dtype=torch.bfloat16),
+        tbegen.Signature(None, "max", dims=[12], formats=["int2", "fp8"]),
     ],
-    ids=["mean-async-skip", "none-float16", "no-optimizer-bfloat16"],
+    ids=["mean-async-skip", "none-float16", "no-optimizer-bfloat16", "max", "max-quantised"],
 )
 def test_other_signatures_pass(signature, backend, no_odd_widths):
     report = verify(signature, backend.name, backend.device)
@@ -146,12 +149,12 @@ def test_a_flawed_formula_is_caught(flaw, stand_in, monkeypatch):
 
 
 def drop_one_duplicate(update, engine, lookups, *rest):
-    (batch, grad), *others = lookups
-    if len(batch.indices) > 2000:
+    first, *others = lookups
+    if len((batch := first.batch).indices) > 2000:
         kept = torch.ones(len(batch.indices))
         kept[(batch.indices == batch.indices.mode().values).nonzero()[-1]] = 0
         batch = batch._replace(per_sample_weights=kept)
-    update(engine, [(batch, grad), *others], *rest)
+    update(engine, [first._replace(batch=batch), *others], *rest)
 
 
 def touch_the_padding_row(update, engine, *rest):
@@ -174,6 +177,40 @@ def test_a_faulty_update_is_caught(fault, case, tensor, pooling, stand_in, monke
     monkeypatch.setattr(ReferenceEngine, "update", lambda *args: faulty(*args))
     worst = verify(tbegen.Signature(optim.SGD(), pooling, dims=[12])).worst
     assert (worst.ratio > 1, worst.case, worst.tensor) == (True, case, tensor)
+
+
+def test_a_step_that_counts_frozen_updates_is_caught(stand_in, monkeypatch):
+    stand_in()
+    monkeypatch.setattr(ReferenceEngine, "updates_of", lambda engine, _: int(engine.storage.step))
+    worst = verify(tbegen.Signature(optim.Adam(), dims=[12])).worst
+    assert (worst.ratio > 1, worst.case, worst.step) == (True, "a table that starts frozen", 3)
+
+
+def test_a_tie_that_goes_to_the_last_id_is_caught(stand_in, monkeypatch):
+    stand_in()
+    update = ReferenceEngine.update
+
+    def backwards(engine, lookups, step):
+        for place, (batch, *_) in enumerate(lookups := list(lookups)):
+            bags = batch.indices.split(batch.offsets.diff().tolist())
+            turned = batch._replace(indices=torch.cat([bag.flip(0) for bag in bags]))
+            lookups[place] = lookups[place]._replace(batch=turned)
+        update(engine, lookups, step)
+
+    monkeypatch.setattr(ReferenceEngine, "update", backwards)
+    worst = verify(tbegen.Signature(optim.SGD(), "max", dims=[12])).worst
+    assert (worst.ratio > 1, worst.tensor) == (True, "weight")
+
+
+@pytest.mark.parametrize("pooling", ["sum", "max"])
+@pytest.mark.parametrize("factor", [1, 1.0001])
+def test_a_wrong_norm_is_caught(pooling, factor, stand_in, monkeypatch):
+    stand_in()
+    norms = sums.norms
+    monkeypatch.setattr(sums, "norms", lambda *arguments: norms(*arguments) * factor)
+    report = verify(tbegen.Signature(None, pooling, dims=[12]))
+    assert report.ok == (factor == 1), report
+    assert report.ok or report.worst.tensor == "norm of the gradient"
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ class ReferenceEngine:
     def lookup(self, batch: Batch, ticket: int = 0) -> torch.Tensor:
         layout = lay_out(batch, self.signature, self.storage)
         output = torch.zeros(math.prod(layout.output_shape), dtype=torch.float64)
-        winners = winners_of(layout, self.storage) if self.signature.pooling == "max" else None
+        is_max = self.signature.pooling == "max"
+        winners = winners_of(layout, self.weight_rows) if is_max else None
         for feature in layout.features:
             rows = self.weight_rows(feature.table, feature.ids)
             terms = rows * (feature.sample_weights / feature.divisors)[:, None]
@@ -41,7 +42,7 @@ class ReferenceEngine:
 
     def winners(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         output = self.lookup(batch)
-        winners = winners_of(lay_out(batch, self.signature, self.storage), self.storage)
+        winners = winners_of(lay_out(batch, self.signature, self.storage), self.weight_rows)
         return output, winners.view(output.shape).to(output.device, torch.int32)
 
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The gradient that lookups give their tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -10,7 +10,9 @@ from tbegen.reference.batch import Feature, Layout, as_float64, lay_out
 from tbegen.spec import Signature, Table
 
 
-def winners_of(layout: Layout, storage: Storage) -> torch.Tensor:
+def winners_of(
+    layout: Layout, rows_of: Callable[[int, torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
     """For each number of the flattened output, the first position that has its maximum, or -1.
 
     As in torch, a later id wins only if it is greater, so a NaN wins only by coming first.
@@ -18,8 +20,7 @@ def winners_of(layout: Layout, storage: Storage) -> torch.Tensor:
     size = torch.Size(layout.output_shape).numel()
     best, winners = torch.zeros(size, dtype=torch.float64), torch.full([size], -1)
     for feature in layout.features:
-        weight = storage.weights[feature.table].detach()
-        rows = as_float64(weight[feature.ids.to(weight.device)])
+        rows = rows_of(feature.table, feature.ids)
         for position, cells, row in zip(feature.positions, feature.cells, rows, strict=True):
             wins = (winners[cells] < 0) | (row > best[cells])
             best[cells[wins]], winners[cells[wins]] = row[wins], position
@@ -42,7 +43,7 @@ def row_gradients(
         layout = lay_out(lookup.batch, signature, attrs.evolve(storage, feature_table_map=features))
         flat, winners = layout.flat_gradient(lookup.grad), lookup.winners
         if signature.pooling == "max" and winners is None:
-            winners = winners_of(layout, storage)
+            winners = winners_of(layout, lambda table, at: as_float64(storage.weights[table][at]))
         for feature in layout.features:
             term = flat[feature.cells] * (feature.sample_weights / feature.divisors)[:, None]
             if winners is not None:

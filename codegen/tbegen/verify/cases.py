@@ -35,7 +35,8 @@ class Case:
     weighted: bool = False
     variable_batch: bool = False
     zeros: bool = False
-    frozen_table: int | None = None
+    frozen_steps: int = 0
+    """For how many steps the first table is frozen, before it trains like the others."""
     other_hyperparameters: bool = False
 
 
@@ -47,18 +48,29 @@ _CASES = (
     Case("per-sample weights", weighted=True),
     Case("variable batch", steps=2, variable_batch=True, weighted=True),
     Case("zeros and an empty step", zeros=True),
-    Case("late steps, a frozen table", steps=2, steps_before=10_000, frozen_table=0),
+    Case("late steps", steps=2, steps_before=10_000),
+    Case("a table that starts frozen", steps=4, frozen_steps=2),
     Case("other hyperparameters", gradient_scale=2.0**-6, other_hyperparameters=True),
 )
 
 
 def cases_for(signature: Signature) -> list[Case]:
-    return [
-        case
-        for case in _CASES
-        if not (signature.pooling == "none" and case.weighted)
-        and not (signature.optimizer is None and (case.steps_before or case.other_hyperparameters))
-    ]
+    chosen = list(_CASES)
+    if signature.optimizer is None:
+        chosen = [
+            case
+            for case in chosen
+            if not (case.steps_before or case.frozen_steps or case.other_hyperparameters)
+        ]
+    if signature.pooling == "none":
+        chosen = [case for case in chosen if not case.weighted]
+    if signature.pooling == "max":
+        chosen = [
+            attrs.evolve(case, weighted=False)
+            for case in chosen
+            if not case.weighted or case.variable_batch
+        ]
+    return chosen
 
 
 def tables_for(widths: Sequence[int]) -> tuple[list[Table], list[int]]:

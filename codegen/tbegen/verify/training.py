@@ -53,8 +53,8 @@ class TrainingTrial(Trial):
             weights = cases.random_weights(case, table).to(signature.dtype)
             checkpoint[f"tables.{table.name}.weight"] = weights
         self._module.load_state_dict(checkpoint)
-        if case.frozen_table is not None:
-            self._module.freeze(case.frozen_table)
+        # A module counts a table's frozen steps only if the formula reads the step.
+        self._counts_frozen = any(key.endswith(".frozen_steps") for key in checkpoint)
         # State that the kernel does without is kept here, in case the update does need it.
         self._unallocated = [
             {name: value for name, value in self._initial_state(index).items() if name not in state}
@@ -66,7 +66,15 @@ class TrainingTrial(Trial):
         yield list(self._check_initial_state())
         for _ in range(self._case.steps):
             self._step += 1
+            if self._case.frozen_steps:
+                (self._module.freeze if self._is_frozen(0) else self._module.unfreeze)(0)
             yield list(self._check_step())
+
+    def _is_frozen(self, index: int) -> bool:
+        return index == 0 and self._step <= self._case.frozen_steps
+
+    def _step_of(self, index: int) -> int:
+        return self._step - (self._case.frozen_steps if index == 0 and self._counts_frozen else 0)
 
     def _initial_state(self, index: int) -> dict[str, torch.Tensor]:
         optimizer, table = self._signature.optimizer, self._tables[index]
@@ -111,11 +119,11 @@ class TrainingTrial(Trial):
         for (batch, grad, *_), output, leaf in zip(lookups, outputs, sample_weights, strict=True):
             yield from self._check_lookup(before, batch, grad, output.detach().cpu(), leaf)
         if self._signature.optimizer is None:
-            yield from self._check_sparse_gradients(before, after, lookups)
+            yield from self._check_gradients(before, after, lookups)
         else:
             yield from self._check_update(self._signature.optimizer, before, after, lookups)
 
-    def _check_sparse_gradients(
+    def _check_gradients(
         self, before: ReferenceEngine, after: ReferenceEngine, lookups: _Lookups
     ) -> Iterator[Finding]:
         rounding = torch.finfo(self._signature.dtype).eps * len(lookups)
@@ -128,9 +136,27 @@ class TrainingTrial(Trial):
             expected, tolerance = torch.zeros_like(actual), torch.zeros_like(actual)
             expected[ids], tolerance[ids] = grad, rounding * size
             yield self._within("gradient of weight", width, actual, expected, tolerance)
+            if parameter.grad is not None:
+                yield self._check_norm(width, parameter.grad, grad, size)
             old, new = before.storage.weights[index], after.storage.weights[index]
             yield self._identical("weight", width, new, old)
         self._module.zero_grad()
+
+    def _check_norm(
+        self, width: int, lazy: torch.Tensor, rows: torch.Tensor, sizes: torch.Tensor
+    ) -> Finding:
+        """The kernels find a lazy gradient's norm from its summed rows, in float32."""
+        actual, exact = torch.linalg.vector_norm(lazy).cpu().view(1), rows.norm().view(1)
+        inexact = sizes.norm() if self._signature.pooling == "mean" else 0
+        margin = ROUNDOFF * ((width + 32) * exact + 32 * inexact)
+
+        def store(values: Rows) -> Rows:
+            return {"norm": values["norm"].to(actual.dtype)}
+
+        tolerance = stored_tolerances({"norm": exact}, {"norm": margin}, store)["norm"]
+        return self._within(
+            "norm of the gradient", width, actual, exact.to(actual.dtype), tolerance
+        )
 
     def _check_update(
         self,
@@ -140,7 +166,7 @@ class TrainingTrial(Trial):
         lookups: _Lookups,
     ) -> Iterator[Finding]:
         for index, (ids, grad, size) in enumerate(_row_gradients(before, lookups)):
-            touched = ids[:0] if index == self._case.frozen_table else ids
+            touched = ids[:0] if self._is_frozen(index) else ids
             for name, new in after.tensors(index).items():
                 kept = before.tensors(index)[name].index_copy(0, touched, new[touched])
                 yield self._identical(f"untouched {name}", self._tables[index].dim, new, kept)
@@ -163,10 +189,10 @@ class TrainingTrial(Trial):
         width, unallocated = self._tables[index].dim, self._unallocated[index]
 
         def update(grad: torch.Tensor) -> Rows:
-            return updated_rows(optimizer, floats, self._step, grad, old)
+            return updated_rows(optimizer, floats, self._step_of(index), grad, old)
 
         def store(rows: Rows) -> Rows:
-            return before.round_rows(index, ids, self._step, rows)
+            return before.round_rows(index, ids, self._step_of(index), rows)
 
         exact = update(grad)
         expected = store(exact)

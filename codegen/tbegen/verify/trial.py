@@ -82,7 +82,8 @@ class Trial(abc.ABC):
             width = self._tables[feature.table].dim
             output_widths.view(-1)[feature.cells] = id_widths[feature.positions] = width
 
-        terms = 1 if self._signature.pooling == "none" else int(batch.offsets.diff().max())
+        is_sum = self._signature.pooling in ("sum", "mean")
+        terms = int(batch.offsets.diff().max()) if is_sum else 1
         exact = {"output": reference.lookup(batch).double()}
         margin = (terms + 4) * ROUNDOFF * sizer.lookup(
             with_absolute_weights(batch)
@@ -155,4 +156,4 @@ def with_absolute_weights(batch: Batch) -> Batch:
 
 def dense_gradient(leaf: torch.Tensor) -> torch.Tensor:
     grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-    return grad.cpu().double().to_dense()
+    return grad.to_dense().cpu().double()
