@@ -32,7 +32,8 @@ TBEGEN_INLINE bool probe_id(const DenseIndex& index, const DenseBatch& batch, Pu
     result.slots[entry] = is_bad && index.skips_bad_ids ? int64_t(-1) : int64_t(pool.slots);
     if (is_bad && !index.skips_bad_ids && purpose != Purpose::kPrefetch) {
       *result.refused = 1;
-      report(index.sink, &index.sink.faults->id, number, position, id, table.rows);
+      if (!index.is_silent)
+        report(index.sink, &index.sink.faults->id, number, position, id, table.rows);
     }
     return false;
   }
@@ -165,8 +166,9 @@ __global__ void empty_pools(Pools pools) {
 
 }  // namespace
 
-Moves translate(cudaStream_t stream, const DenseIndex& index, const std::vector<DenseBatch>& batches,
-                Purpose purpose, const Translation& result, const Allocate& allocate) {
+Moves translate(cudaStream_t stream, const DenseIndex& index,
+                const std::vector<DenseBatch>& batches, Purpose purpose, const Translation& result,
+                const Allocate& allocate) {
   // All memory first: a failure between the kernels would leave rows claimed.
   const Choice choice(index.pools, result.entries, allocate);
   Move* const moves = take<Move>(allocate, size_t(result.entries) + 1);

@@ -28,6 +28,7 @@ struct DenseIndex {
   uint32_t* needs;       // by pool: the most slots that a refused turn wanted
   FaultSink sink;
   bool skips_bad_ids;
+  bool is_silent = false;  // whether a bad id drops its step unreported
 };
 
 struct Feature {

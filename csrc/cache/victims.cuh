@@ -25,7 +25,9 @@ __global__ void __launch_bounds__(kBlock, 1)
   const int64_t tile = warp_in_grid();
   if (tile >= choice.tiles) return;
   const int lane = lane_in_warp();
-  const auto count_of = [&](int pool) { return choice.tile_counts + int64_t(pool) * choice.tiles + tile; };
+  const auto count_of = [&](int pool) {
+    return choice.tile_counts + int64_t(pool) * choice.tiles + tile;
+  };
   for (int pool = 0; lane == 0 && pool < pools.count; ++pool) *count_of(pool) = 0;
   for (int64_t entry = tile * kTile + lane; entry < (tile + 1) * kTile; entry += kWarp) {
     const int wanted = entry < choice.entries ? wants(int(entry)) : kNoPool;

@@ -249,7 +249,8 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
 }
 
 cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
-  if (setting("TBEGEN_EMULATOR_NO_PINNING")) return fail(cudaErrorMemoryAllocation, "out of memory");
+  if (setting("TBEGEN_EMULATOR_NO_PINNING"))
+    return fail(cudaErrorMemoryAllocation, "out of memory");
   Lock lock;
   if (!memory || !bytes || is_pinned(memory)) {
     return record(cudaErrorInvalidValue, "the memory is empty, or is registered already");

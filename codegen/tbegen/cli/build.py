@@ -11,6 +11,7 @@ from tbegen.compiler import plan
 from tbegen.spec.loading import load_signatures
 from tbegen.toolchain.builder import Built, build
 from tbegen.toolchain.report import kernel_usage
+from tbegen.toolchain.standalone import build_device_cache
 
 _HEADINGS = ("registers", "shared memory", "stack", "spill stores", "spill loads")
 
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         choices=("dram", "rocksdb"),
         help="also build what key-value tables in this store need; may be repeated",
+    )
+    parser.add_argument(
+        "--device-cache",
+        action="store_true",
+        help="also build what device_cache_bytes needs, for the spec's CUDA targets",
     )
     parser.add_argument(
         "--report",
@@ -38,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
         print(built.path, flush=True)
         if args.report:
             _report(built)
+        for target in each.signature.targets:
+            if args.device_cache and target != "cpu":
+                build_device_cache(target)
     if args.store:
         from tbegen.kv import native  # which imports torch's compiler, and takes seconds
 

@@ -8,11 +8,13 @@ import torch
 from tbegen.compiler import Plan
 from tbegen.engine import Batch, Storage
 from tbegen.errors import SpecError
-from tbegen.nn import arguments
+from tbegen.nn import arguments, cached
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.nn.quantized import QuantizedEmbedding
 from tbegen.nn.stored import StoredTables
 from tbegen.runtime import lazy_lookup, lazy_traced, make_batch, torch_private, traced
+from tbegen.runtime.batch import check_layout
+from tbegen.runtime.cache import STATS
 from tbegen.runtime.lazy_reader import BoundReader
 from tbegen.spec import Optimizer, Signature, Table
 from tbegen.spec.validation import require_choice
@@ -39,6 +41,7 @@ class TableBatchedEmbedding(StoredTables):
         on_bad_index: str = "error",
         sparse: bool = False,
         grad_scaler: torch.amp.GradScaler | None = None,
+        device_cache_bytes: int | None = None,
         device: torch.device | str | int | None = None,
         backend: str = "auto",
     ) -> None:
@@ -65,6 +68,10 @@ class TableBatchedEmbedding(StoredTables):
         )
         fused = None if optimizer is None else FusedOptimizer(optimizer, grad_scaler)
         self.sparse = sparse
+        if device_cache_bytes is not None:
+            self._cache_bytes = cached.checked_budget(
+                device_cache_bytes, optimizer, backend, device
+            )
         super().__init__(named, features, signature, fused, device, backend, sparse)
 
     def forward(
@@ -91,6 +98,33 @@ class TableBatchedEmbedding(StoredTables):
             return self._trace(batch)
         return self._look_up(batch)
 
+    def prefetch(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        *,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """Start to bring a coming batch's rows into the device cache, if there is one."""
+        if torch.compiler.is_compiling():
+            from tbegen.runtime import compiling
+
+            sizes = {"batch_size_per_feature_per_rank": batch_size_per_feature_per_rank}
+            compiling.call_uncompiled(self.prefetch, indices, offsets, **sizes)
+            return
+        self._follow_holders()
+        batch = make_batch(
+            indices, offsets, None, batch_size_per_feature_per_rank, self._features, self._device
+        )
+        check_layout(batch, self._features, self.signature.pooling)
+        if rows := cached.rows_of(self._group):
+            rows.prefetch(batch)
+
+    def stats(self) -> dict[str, int]:
+        """The device cache's counts, or zeros if there is none. See docs/device-cache.md."""
+        rows = cached.rows_of(self._group)
+        return rows.stats() if rows else dict.fromkeys(STATS, 0)
+
     def weights(self) -> list[torch.Tensor]:
         """A live `[rows, dim]` view of each table."""
         return [weight.detach() for weight in self._settled().weights]
@@ -108,9 +142,10 @@ class TableBatchedEmbedding(StoredTables):
         storage, signature = self._settled(), self.signature
         same = {key: getattr(signature, key) for key in ("pooling", "output_dtype", "on_bad_index")}
         same |= {"feature_table_map": storage.feature_table_map, "backend": self._backend}
-        return QuantizedEmbedding.from_float(
-            storage.tables, formats, storage.weights, **(same | keywords)
-        )
+        weights = storage.weights
+        if any(weight.device != self._device for weight in weights):  # some are behind a cache
+            weights = [weight.cpu() for weight in weights]
+        return QuantizedEmbedding.from_float(storage.tables, formats, weights, **(same | keywords))
 
     def _plan(self, signature: Signature, device: torch.device) -> Plan:
         if self.sparse and signature.dtype is torch.float16:

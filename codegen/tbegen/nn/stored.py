@@ -19,12 +19,13 @@ from tbegen.compiler import Plan
 from tbegen.engine import Storage
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.nn import arguments, checkpoint
+from tbegen.nn import arguments, cached, checkpoint
 from tbegen.nn.base import SavedTables, Transform
 from tbegen.nn.holders import Holder, Link, attribute_for, parts_of
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
-from tbegen.runtime.awaited import await_updates
+from tbegen.runtime import FusedLookup, memory, plan_for, torch_private, traced
+from tbegen.runtime.awaited import await_updates, is_cached
+from tbegen.runtime.cache_layout import Layout
 from tbegen.spec import Signature, Table
 from tbegen.spec.table import TableIndex
 
@@ -36,6 +37,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 class StoredTables(SavedTables, Holder):
     _CAN_ADOPT = True
+    _cache_bytes: int | None = None
 
     def __init__(
         self,
@@ -53,10 +55,12 @@ class StoredTables(SavedTables, Holder):
         self._index_of = TableIndex(table.name for table in tables)
         plan = self._plan(signature, device)
         self._first_seed = memory.draw_seed()
-        weights = [memory.allocate((t.rows, t.dim), signature.dtype, device) for t in tables]
+        layout = cached.layout_for(self._cache_bytes, plan, tables, features)
+        homed = list(zip(tables, cached.homes(layout, len(tables), device), strict=True))
+        weights = [memory.allocate((t.rows, t.dim), signature.dtype, home) for t, home in homed]
         weights = list(map(memory.initialise_weight, weights, tables))
         self.tables, self._parts = parts_of(self.link, tables, weights, bool(optimizer), sparse)
-        states = [memory.new_state(plan.states, signature.optimizer, t, device) for t in tables]
+        states = [memory.new_state(plan.states, signature.optimizer, *pair) for pair in homed]
         step, seed, skipped = (memory.new_counter(n, device) for n in (0, self._first_seed, 0))
         frozen_steps = [memory.new_counter(0, device) for _ in tables if plan.reads_step]
         weights = [part.weight for part in self._parts]
@@ -113,6 +117,9 @@ class StoredTables(SavedTables, Holder):
     @uninterrupted()
     def _attach(self, plan: Plan, storage: Storage) -> None:
         """Start to use these tensors. Everything that is set here is made again in a copy."""
+        layout = self._cache_layout(plan, storage)
+        if layout is not None:
+            storage = cached.at_home(storage, layout)
         for part, weight, state in zip(self._parts, storage.weights, storage.states, strict=True):
             if weight is not part.weight:
                 part.weight = torch.nn.Parameter(weight, part.weight.requires_grad)
@@ -132,7 +139,7 @@ class StoredTables(SavedTables, Holder):
         if "_group" in vars(self) and plan is self._group.plan:
             self._group.rebind(storage)  # a running graph refers to it
         else:
-            self._group = group = TableGroup(plan, storage, self._backend)
+            self._group = group = cached.group_for(plan, storage, self._backend, layout)
             self._layout = traced.layout_of(group)
             self.link.follow = group.follow
             if self.optimizer is not None:
@@ -141,6 +148,11 @@ class StoredTables(SavedTables, Holder):
                 self._fused.before_traced_lookup = _weakly(self._follow_holders)
         if plan.signature.enable_async_update:
             await_updates(self._group)
+        if layout is not None:
+            cached.await_cache(self._group, layout)
+
+    def _cache_layout(self, plan: Plan, storage: Storage) -> Layout | None:
+        return cached.layout_for(self._cache_bytes, plan, storage.tables, storage.feature_table_map)
 
     def _follow_holders(self) -> None:
         """A tensor may be replaced at any time, as when weights are tied or loaded one by one."""
@@ -156,6 +168,8 @@ class StoredTables(SavedTables, Holder):
         entries, signature = checkpoint.entries(storage), self.signature
         real = [t for key, t in entries.items() if key != "version" and not t.is_meta]
         device = real[0].device if real else self._device
+        if self._cache_bytes is not None and not (self._is_meta and storage.step.is_meta):
+            device = storage.step.device if self._is_meta else self._device  # not the host's
         dtype = next((w.dtype for w in storage.weights if not w.is_meta), signature.dtype)
         bound = checkpoint.entries(self._group.storage)
         shapes = {entries[key]: tuple(tensor.shape) for key, tensor in bound.items()}
@@ -169,19 +183,23 @@ class StoredTables(SavedTables, Holder):
         dtypes = {entries[key]: tensor.dtype for key, tensor in bound.items()}
         dtypes |= dict.fromkeys(storage.weights, dtype)
         initialisers = dict(self._initialisers(storage))
+        plan = self._group.plan
+        if (dtype, device) != (signature.dtype, self._device):
+            plan = self._plan(attrs.evolve(signature, dtype=dtype), device)
+        homes = cached.homes_of_tensors(storage, self._cache_layout(plan, storage), device)
+        own = set(bound.values())
 
         def usable(tensor: Tensor) -> Tensor:
-            wanted = dtypes.get(tensor, tensor.dtype)
+            wanted, home = dtypes.get(tensor, tensor.dtype), homes.get(tensor, device)
             if tensor.is_meta and real:
-                return initialisers[tensor](memory.allocate(tensor.shape, wanted, device))
-            return memory.adopted(tensor, wanted, device)
+                return initialisers[tensor](memory.allocate(tensor.shape, wanted, home))
+            if is_cached(tensor) and tensor not in own:  # its cache would not see our steps
+                return memory.allocate(tensor.shape, wanted, home).copy_(tensor.detach())
+            return memory.adopted(tensor, wanted, home)
 
         # Only tables that await an optimizer may be tied. An update would write shared rows twice.
         adopted = memory.unshared(storage.map(usable), weights=self.optimizer is not None)
-        if (dtype, device) == (signature.dtype, self._device):
-            self._attach(self._group.plan, adopted)
-        else:
-            self._attach(self._plan(attrs.evolve(signature, dtype=dtype), device), adopted)
+        self._attach(plan, adopted)
 
     def _settled(self) -> Storage:
         if self.link.has_changed:
@@ -196,10 +214,17 @@ class StoredTables(SavedTables, Holder):
         cast, device = self._transformed(fn)
         unchanged = cast == self.signature and device == self._device
         plan = self._group.plan if unchanged else self._plan(cast, device)
-        moved = storage.map(lambda each: memory.converted(each, fn, each.dtype), weights=False)
+        homes = cached.homes_of_tensors(storage, self._cache_layout(plan, storage), device)
+
+        def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            if tensor in homes:
+                return cached.moved(tensor, dtype, homes[tensor])
+            return memory.converted(tensor, fn, dtype)
+
+        moved = storage.map(lambda each: convert(each, each.dtype), weights=False)
         tables = set(storage.weights)
         super()._apply(  # type: ignore[no-untyped-call]
-            lambda each: memory.converted(each, fn, cast.dtype) if each in tables else fn(each)
+            lambda each: convert(each, cast.dtype) if each in tables else fn(each)
         )
         if not unchanged or moved.step is not storage.step:
             self._attach(plan, attrs.evolve(moved, weights=[part.weight for part in self._parts]))

@@ -52,6 +52,7 @@ class _Updater:
             self.group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         ):
             self.group.wait()
+            self.group.follow()
 
 
 class FusedLookup:
@@ -109,6 +110,7 @@ class FusedLookup:
         """What runs or saves an exported program cannot wait for an update, so backward does."""
         self._updater.is_exported = True
         self.group.wait()
+        self.group.follow()
 
     def forward(
         self, batch: Batch, is_float16: bool | None = None, is_replica: bool = False

@@ -1,32 +1,45 @@
-"""Parameters that an update may still be writing on another thread or stream."""
+"""Tensors whose values may be elsewhere: in a pending update, or in a device cache."""
 
+import copy
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tbegen.runtime import torch_private
 from tbegen.runtime.group import TableGroup
 
-_groups: Any = WeakIdKeyDictionary()
+
+class _Source(NamedTuple):
+    group: "weakref.ref[TableGroup]"
+    is_on_host: bool
+
+
+_sources: Any = WeakIdKeyDictionary()
 
 # A loop uses these in every step, and waiting for them would lose the overlap.
 _READ_NO_VALUE: set[Any] = {
     *(
-        getattr(getattr(torch.Tensor, name), accessor)
-        for name in ("grad", "requires_grad", "shape", "dtype", "device", "is_leaf", "grad_fn")
+        getattr(getattr(Tensor, name), accessor)
+        for name in (
+            *("grad", "requires_grad", "shape", "dtype", "device", "is_leaf", "grad_fn"),
+            *("ndim", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse"),
+        )
         for accessor in ("__get__", "__set__")
     ),
-    *(torch.Tensor.requires_grad_, torch.Tensor.size, torch.Tensor.numel, torch.Tensor.dim),
-    torch.Tensor.__hash__,
+    *(Tensor.requires_grad_, Tensor.size, Tensor.numel, Tensor.dim, Tensor.element_size),
+    *(Tensor.__hash__, Tensor.__len__, Tensor.is_floating_point),
 }
+# Nothing would tell of a write through what these return.
+_LEAVE_TORCH: set[Any] = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_GET_DATA = inspect.getattr_static(Tensor, "data").__get__
 
 
-class AwaitedParameter(torch.nn.Parameter):
-    """Any op on it comes after its table's pending updates."""
-
+class _Awaited(Tensor):
     @classmethod
     def __torch_function__(
         cls,
@@ -37,20 +50,77 @@ class AwaitedParameter(torch.nn.Parameter):
     ) -> Any:
         kwargs = kwargs or {}
         with torch_private.without_subclasses():
-            if func not in _READ_NO_VALUE:
-                for group in _groups_in([*args, *kwargs.values()]):
-                    group.follow()
-            return func(*args, **kwargs)
+            if func in _READ_NO_VALUE:
+                return func(*args, **kwargs)
+            found = list(_awaited_in([*args, *kwargs.values()]))
+            for group in {group for _, group, _ in found}:
+                group.follow()
+            hosts = [(tensor, group) for tensor, group, is_on_host in found if is_on_host]
+            return _run_on_host(func, args, kwargs, hosts) if hosts else func(*args, **kwargs)
 
 
-def _groups_in(values: Iterable[Any]) -> set[TableGroup]:
-    found: set[TableGroup] = set()
+class AwaitedParameter(_Awaited, torch.nn.Parameter):
+    """Any op on it comes after its table's pending updates."""
+
+    __torch_function__ = vars(_Awaited)["__torch_function__"]  # Parameter switches it off
+
+
+class HostTensor(_Awaited):
+    """A cached table's memory, or a view of it. Any op on it sees and sets the current rows.
+
+    It is copied and saved as a plain tensor.
+    """
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+    def _plain(self) -> Tensor:
+        current = self.detach()
+        current.__class__ = Tensor
+        return current
+
+
+def _awaited_in(values: Iterable[Any]) -> Iterator[tuple[Tensor, TableGroup, bool]]:
     for value in values:
         if isinstance(value, list | tuple):
-            found |= _groups_in(value)
-        elif isinstance(value, AwaitedParameter) and value in _groups:
-            found.add(_groups[value]())
-    return found - {None}
+            yield from _awaited_in(value)
+        elif isinstance(value, _Awaited) and (source := _sources.get(value)):
+            group = source.group()
+            if group is not None:
+                yield value, group, source.is_on_host
+
+
+def _run_on_host(
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    hosts: Sequence[tuple[Tensor, TableGroup]],
+) -> Any:
+    if func == _GET_DATA:
+        func = Tensor.detach  # which shares the version counter
+    before = [_mark_of(tensor) for tensor, _ in hosts]
+    try:
+        result = func(*args, **kwargs)
+    finally:
+        if func in _LEAVE_TORCH:
+            torch_private.increment_versions([tensor for tensor, _ in hosts])
+        # At once, because a replayed graph would not look.
+        pairs = zip(hosts, before, strict=True)
+        for group in {group for (tensor, group), mark in pairs if _mark_of(tensor) != mark}:
+            group.follow()
+    groups = {tensor.untyped_storage(): group for tensor, group in hosts}
+    for each in result if isinstance(result, list | tuple) else [result]:
+        is_plain = type(each) is Tensor and each.layout == torch.strided
+        if is_plain and (viewed := groups.get(each.untyped_storage())):
+            await_host(viewed, each)
+    return result
+
+
+def _mark_of(tensor: Tensor) -> tuple[int, int]:
+    return 0 if tensor.is_inference() else torch_private.version_of(tensor), tensor.data_ptr()
 
 
 def await_updates(group: TableGroup) -> None:
@@ -58,4 +128,14 @@ def await_updates(group: TableGroup) -> None:
     for weight in group.storage.weights:
         if type(weight) in (torch.nn.Parameter, AwaitedParameter):
             weight.__class__ = AwaitedParameter
-            _groups[weight] = weakref.ref(group)
+            _sources[weight] = _Source(weakref.ref(group), False)
+
+
+def await_host(group: TableGroup, tensor: Tensor) -> None:
+    """Make a tensor behind the group's cache, and views taken from now on, follow that cache."""
+    tensor.__class__ = AwaitedParameter if isinstance(tensor, torch.nn.Parameter) else HostTensor
+    _sources[tensor] = _Source(weakref.ref(group), True)
+
+
+def is_cached(tensor: Tensor) -> bool:
+    return any(is_on_host for _, _, is_on_host in _awaited_in([tensor]))

@@ -6,10 +6,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from tbegen.engine import Batch
 from tbegen.runtime import traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -18,8 +18,8 @@ def uncompiled(function: _Function) -> _Function:
 
 
 @uncompiled
-def call_uncompiled(look_up: Callable[[Batch], torch.Tensor], batch: Batch) -> torch.Tensor:
-    return look_up(batch)
+def call_uncompiled(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
+    return function(*args, **kwargs)
 
 
 # So that a strict export runs this, and does not trace it.
@@ -27,7 +27,7 @@ def call_uncompiled(look_up: Callable[[Batch], torch.Tensor], batch: Batch) -> t
 def share_with_program(handle: int) -> bool:
     """From now on, no update of the module's tables is pending outside a backward."""
     fused = traced.fused_of(handle)
-    if fused.group.signature.enable_async_update:
+    if fused.group.signature.enable_async_update or fused.group.has_own_rows:
         with ThreadPoolExecutor(1) as untraced:  # on this thread, the op would only be recorded
             untraced.submit(fused.share_with_program).result()
     return True

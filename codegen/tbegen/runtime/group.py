@@ -71,6 +71,7 @@ class TableGroup:
         self.device = storage.step.device
         self.version = 0
         """Advances with each update. An owner that writes rows itself calls `note_change`."""
+        self.has_own_rows = rows is not None
         self._rows = rows
         self._engine: Engine | None = None
         self._lock = forks.new_lock()
@@ -85,6 +86,7 @@ class TableGroup:
     def rebind(self, storage: Storage) -> None:
         """Go on with other tensors of the same dtypes, widths and device."""
         self.wait()
+        self.follow()
         with self._lock:
             self.storage, self._engine = storage, None
         self.note_change()

@@ -17,6 +17,7 @@ from tbegen.toolchain import library_for
 _ERRORS = {
     "out of memory on cuda": torch.OutOfMemoryError,
     "a gradient is not finite": FloatingPointError,
+    "host memory cannot be pinned": MemoryError,
 }
 
 

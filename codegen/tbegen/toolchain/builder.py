@@ -10,6 +10,7 @@ from pathlib import Path
 import attrs
 import torch
 
+from tbegen import resources
 from tbegen.compiler import Manifest, Plan
 from tbegen.errors import BuildError
 from tbegen.toolchain import tools
@@ -155,12 +156,20 @@ def _link_with(
 ) -> None:
     """Compile the plans in `project`, against runtimes that are compiled already."""
     write_files(project, project_files(plans))
+    run_build(project, title, settings, _prebuilt(runtimes, project))
+
+
+def use_runtimes(cache: Cache, targets: Sequence[str], project: Path) -> dict[str, object]:
+    """The definitions with which `project` finds csrc/ compiled already."""
+    return _prebuilt(_runtimes(cache, resources.digest(), targets), project)
+
+
+def _prebuilt(runtimes: Sequence[Entry], project: Path) -> dict[str, object]:
     (project / "prebuilt").mkdir()
     for runtime in runtimes:
         (project / "prebuilt" / runtime.artifact.name).symlink_to(runtime.artifact)
     definitions = reuse_detection(runtimes[0].folder / _DETECTION, project)
-    definitions["TBEGEN_PREBUILT"] = project / "prebuilt"
-    run_build(project, title, settings, definitions)
+    return definitions | {"TBEGEN_PREBUILT": project / "prebuilt"}
 
 
 def _runtimes(cache: Cache, sources: str, targets: Sequence[str]) -> list[Entry]:

@@ -1,5 +1,5 @@
-// The ops of the dense cache. Their caller holds a lock, so that a turn and the kernels that use its
-// slots are issued together.
+// The ops of the dense cache. Their caller holds a lock, so that a turn and the kernels that use
+// its slots are issued together.
 #include "cache/dense.h"
 #include "cache/torch/ops.h"
 #include "cache/torch/pinning.h"
@@ -65,9 +65,10 @@ std::vector<Feature> features_of(const DenseCache& cache, const Numbers& tables)
 
 // `hosts` has the weight and then the states of each table that is not on the device. Returns the
 // handle, and then the address at which kernels reach each of those.
-Numbers open_cache(Tensor on_device, Tensors hosts, Tensors fields, Tensors keys, Numbers queue_lengths,
-             Numbers pools, Numbers rows, Numbers padding, Numbers first_ids, Numbers features,
-             std::vector<StringHandle> names, int64_t field_count, bool skips_bad_ids) {
+Numbers open_cache(Tensor on_device, Tensors hosts, Tensors fields, Tensors keys,
+                   Numbers queue_lengths, Numbers pools, Numbers rows, Numbers padding,
+                   Numbers first_ids, Numbers features, std::vector<StringHandle> names,
+                   int64_t field_count, bool skips_bad_ids) {
   Call call(device_of(on_device));
   const size_t count = names.size();
   const auto cache = std::make_shared<DenseCache>(call, take_names(names));
@@ -190,7 +191,7 @@ std::tuple<Tensor, Tensor, Tensor> translate_batches(int64_t handle, Tensors bat
                           allocate({entries}, Dtype::kInt32, call.device),
                           allocate({1}, Dtype::kFloat32, call.device)};
   DenseIndex index = cache->index;
-  index.sink.is_silent = is_silent;
+  index.is_silent = is_silent;
   const bool is_prefetch = Purpose(purpose) == Purpose::kPrefetch;
   slots.enter(call, !is_prefetch);
   const Moves moves =

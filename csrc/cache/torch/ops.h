@@ -16,7 +16,8 @@ struct Op {
   void (*kernel)(StableIValue*, uint64_t, uint64_t);
 };
 
-// A static object of this type adds ops to the library's namespace. They take tensors of any device.
+// A static object of this type adds ops to the library's namespace. They take tensors of any
+// device.
 struct Ops {
   Ops(std::initializer_list<Op> ops) {
     TorchLibraryHandle definitions, kernels;

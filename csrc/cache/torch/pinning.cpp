@@ -36,7 +36,8 @@ std::shared_ptr<void> register_memory(void* memory, size_t bytes) {
     cudaGetLastError();
     if (status != cudaSuccess) {
       throw std::runtime_error(message(
-          "host memory cannot be pinned: CUDA says \"", cudaGetErrorString(status), "\" for ", bytes,
+          "host memory cannot be pinned: CUDA says \"", cudaGetErrorString(status), "\" for ",
+          bytes,
           " bytes of tables. They are unchanged; free host memory, raise the limit on locked "
           "memory (ulimit -l), and keep them out of files that are mapped into memory"));
     }

@@ -10,8 +10,9 @@ constexpr int kBlocksNow = 8, kBlocksAside = 2;
 }  // namespace
 
 Slots::Slots(Call& call, Tensors fields, Tensors keys, const Numbers& queue_lengths) {
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, call.device.index),
-        "query the device");
+  check(
+      cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, call.device.index),
+      "query the device");
   const size_t count = keys.size(), each = count ? fields.size() / count : 0;
   if (each * count != fields.size() || each > kMaxFields || queue_lengths.size() != count) {
     refuse("each pool needs its keys, its queue's length, and as many fields as the others");
@@ -125,7 +126,8 @@ Traffic Slots::traffic(Call& call) {
 }
 
 void download(cudaStream_t stream, void* to, const void* from, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "read the cache's counts");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream),
+        "read the cache's counts");
   check(cudaStreamSynchronize(stream), "read the cache's counts");
 }
 

@@ -17,7 +17,7 @@ class Slots {
 
   const Pools& pools() const { return pools_; }
   const std::vector<Pool>& described() const { return described_; }  // the host's copy
-  int blocks() const;  // enough to fill the device
+  int blocks() const;                                                // enough to fill the device
 
   // Device memory that lasts as long as this, with each byte set to `fill`.
   void* keep(Call&, size_t bytes, int fill = 0);
@@ -60,7 +60,7 @@ class Slots {
   std::optional<cudaStream_t> reader_;
   Mark edited_, read_, moved_;
   std::vector<Pending> pending_;
-  Tensors retired_;  // freed once the op has ended, when the emulator has run its work
+  Tensors retired_;       // freed once the op has ended, when the emulator has run its work
   SideStream mover_{-1};  // last, so that its work has finished before the memory above is freed
 };
 

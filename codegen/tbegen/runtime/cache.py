@@ -1,0 +1,282 @@
+"""`CachedRows`: tables in host memory, behind a cache on the device."""
+
+import collections
+import enum
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tbegen import forks
+from tbegen.compiler import Plan
+from tbegen.engine import Batch, Lookup, Rule, Step, Storage
+from tbegen.errors import SpecError, TrainingError
+from tbegen.runtime import torch_private
+from tbegen.runtime.batch import check_layout, first_bags
+from tbegen.runtime.cache_binding import Binding, host_tensors
+from tbegen.runtime.cache_layout import Layout
+from tbegen.runtime.native import call
+
+STATS = ("device_hits", "device_misses", "bytes_to_device", "bytes_to_host")
+_MOST_DEFERRED = 4
+_Result = TypeVar("_Result")
+
+
+class _Purpose(enum.IntEnum):
+    """As in csrc/cache/dense.h."""
+
+    LOOKUP = 0
+    UPDATE = 1
+    PREFETCH = 2
+
+
+class _Translation(NamedTuple):
+    slots: Tensor
+    tables: Tensor
+    refused: Tensor
+
+
+class _Latest(NamedTuple):
+    """A training lookup whose rows no later call can have evicted."""
+
+    batch: Batch
+    ticket: int
+    translation: _Translation
+    place: Sequence[int]
+    """Its graph and stream."""
+
+
+class CachedRows:
+    """An `Engine`, for `TableGroup(rows=...)`. It needs a plan for CUDA or the emulator.
+
+    `storage` has its counters on the device, and each table's weight and state there or on the
+    host, as `layout.placements` says. Host tensors may be views of larger ones. Their storages are
+    pinned for as long as this lives.
+
+    The host's tensors are current after `follow()`, for which the host waits, and not after
+    `wait()`. A write that then advances their version counters empties the cache.
+    `awaited.await_host` makes a tensor and its views see to both.
+    """
+
+    def __init__(self, plan: Plan, storage: Storage, layout: Layout) -> None:
+        self.layout = layout
+        self._plan, self._storage = plan, storage
+        self._hosts = host_tensors(storage, layout.placements)
+        self._lock = forks.new_lock()
+        self._bound = Binding(plan, storage, layout)
+        self._versions, self._addresses = self._host_versions(), self._host_addresses()
+        self._has_moved = False
+        self._earlier_counts = [0] * len(STATS)
+        self._is_busy = False
+        self._was_captured = False
+        """From then on, a replay may run a step at any time."""
+        self._latest: _Latest | None = None
+        self._is_ahead = False
+        """Whether a prefetch has been issued since the last lookup."""
+        self._deferred: collections.deque[Batch] = collections.deque()
+
+    def lookup(self, batch: Batch, ticket: int = 0) -> Tensor:
+        return self._read(batch, ticket, lambda slots: self._bound.engine.lookup(slots, ticket))
+
+    def winners(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._read(batch, 0, lambda slots: self._bound.engine.winners(slots))
+
+    def sample_weight_gradient(self, batch: Batch, grad: Tensor) -> Tensor:
+        with self._lock:
+            latest = self._still_latest(self._begin())
+            if latest and all(map(_is_same, latest.batch[:2], batch[:2])):
+                slots = latest.translation.slots
+            else:
+                slots = self._translate([batch], _Purpose.UPDATE, is_silent=True).slots
+            return self._bound.engine.sample_weight_gradient(batch._replace(indices=slots), grad)
+
+    def update(self, lookups: Sequence[Lookup], step: Step) -> None:
+        with self._lock:
+            latest = self._still_latest(self._begin())
+            self._latest = None
+            ticket = lookups[0].ticket if len(lookups) == 1 and not lookups[0].features else 0
+            if latest and latest.ticket == ticket:
+                slots, tables, refused = latest.translation
+            else:
+                ticket = 0  # what was planned is for other slots
+                slots, tables, refused = self._translate(
+                    [lookup.batch for lookup in lookups],
+                    _Purpose.UPDATE,
+                    [lookup.features for lookup in lookups],
+                    is_silent=bool(step.rules & Rule.WAS_CHECKED),
+                )
+            parts = slots.split([len(lookup.batch.indices) for lookup in lookups])
+            slotted = [
+                lookup._replace(batch=lookup.batch._replace(indices=part), ticket=ticket)
+                for lookup, part in zip(lookups, parts, strict=True)
+            ]
+            torch_private.increment_versions(self._hosts)  # for autograd, if it has saved one
+            self._versions = self._host_versions()
+            bound = self._bound
+            call(
+                bound.ops.dense_mark,
+                bound.handle,
+                slots,
+                tables,
+                refused,
+                step.skip,
+                [*step.frozen],
+            )
+            bound.engine.update(slotted, step._replace(skip=refused))
+
+    def prefetch(self, batch: Batch) -> None:
+        """Start to bring in a coming batch's rows. It changes no value, and judges no id."""
+        check_layout(batch, len(self._storage.feature_table_map), self._plan.signature.pooling)
+        with self._lock:
+            self._begin()
+            # A lookup waits for all rows that are on their way. So if another batch's lookup is
+            # due first, these start after it.
+            self._deferred.append(batch)
+            waits = self._is_ahead and self._latest is None and not self._was_captured
+            self._issue(len(self._deferred) - (_MOST_DEFERRED if waits else 0))
+
+    def stats(self) -> dict[str, int]:
+        """Waits for the device."""
+        with self._lock:
+            self._issue(len(self._deferred))
+            return dict(zip(STATS, self._counts(), strict=True))
+
+    def follow(self) -> None:
+        """Make the host's tensors current, and free to write. The host waits."""
+        with self._lock:
+            if self._is_busy or self._was_captured:
+                self._settle(True)
+
+    def wait(self) -> None:
+        with self._lock:
+            self._issue(len(self._deferred))
+            bound, needs = self._bound, []
+            try:
+                try:
+                    needs = call(bound.ops.dense_wait, bound.handle)
+                finally:
+                    bound.engine.wait()  # malformed offsets come first: they make ids look bad
+            except FloatingPointError as error:
+                if isinstance(error.__context__, IndexError):
+                    raise error.__context__ from error
+                if not any(needs):
+                    raise
+            if any(needs):
+                size = self.layout.budget_for(dict(zip(self.layout.slots, needs, strict=True)))
+                raise SpecError(
+                    "device_cache_bytes cannot hold the distinct rows of an earlier batch. Those "
+                    "that found no room read as zeros, and its update is dropped; use a smaller "
+                    f"batch, or a cache of at least {size} bytes"
+                )
+
+    def _read(self, batch: Batch, ticket: int, run: Callable[[Batch], _Result]) -> _Result:
+        with self._lock:
+            place = self._begin(raises=True)
+            matches = [_is_same(batch.indices, each.indices) for each in self._deferred]
+            self._issue(matches.index(True) + 1 if True in matches else 0)
+            translation = self._translate([batch], _Purpose.LOOKUP)
+            result = run(batch._replace(indices=translation.slots))
+            self._latest = _Latest(batch, ticket, translation, place) if ticket else None
+            self._is_ahead = False
+            if not place[0]:
+                self._issue(1)
+            return result
+
+    def _begin(self, raises: bool = False) -> Sequence[int]:
+        """Returns the graph that is being captured, or 0, and the current stream."""
+        self._settle(False)
+        if self._has_moved:
+            self.wait()
+            self._earlier_counts = self._counts()
+            self._bound, self._has_moved = Binding(self._plan, self._storage, self.layout), False
+        has_fault, *place = call(self._bound.ops.dense_status, self._bound.handle)
+        if place[0]:
+            self._was_captured = True
+            self._deferred.clear()
+        elif has_fault and raises:
+            self.wait()
+        self._is_busy = True
+        return place
+
+    def _still_latest(self, place: Sequence[int]) -> _Latest | None:
+        is_unseen = self._was_captured and not place[0]
+        return (
+            self._latest if self._latest and self._latest.place == place and not is_unseen else None
+        )
+
+    def _translate(
+        self,
+        batches: Sequence[Batch],
+        purpose: _Purpose,
+        own_features: Sequence[Sequence[int]] = (),
+        is_silent: bool = False,
+    ) -> _Translation:
+        tensors, tables, firsts = [], [], []
+        for batch, own in itertools.zip_longest(batches, own_features):
+            features = own or self._storage.feature_table_map
+            check_layout(batch, len(features), self._plan.signature.pooling)
+            is_usual = not (own or batch.batch_sizes)
+            tensors += batch[:2]
+            tables.append([] if is_usual else list(features))
+            firsts.append([] if is_usual else first_bags(batch, len(features)))
+        bound = self._bound
+        if purpose is not _Purpose.PREFETCH:
+            self._latest = None
+            if self._plan.signature.enable_async_update:
+                bound.engine.follow()  # the last step's rows may be evicted now
+        arguments = tensors, tables, firsts, int(purpose), is_silent
+        return _Translation(*call(bound.ops.dense_translate, bound.handle, *arguments))
+
+    def _issue(self, count: int) -> None:
+        """Start the first prefetches."""
+        for _ in range(min(count, len(self._deferred))):
+            batch = self._deferred.popleft()
+            if (
+                batch.indices.is_cuda and not self._was_captured
+            ):  # it may have come on another stream
+                for tensor in batch[:2]:
+                    tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            self._is_busy = self._is_ahead = True
+            self._translate([batch], _Purpose.PREFETCH)
+
+    def _settle(self, is_due: bool) -> None:
+        versions, addresses = self._host_versions(), self._host_addresses()
+        has_moved = addresses != self._addresses
+        is_written = has_moved or versions != self._versions
+        if not (is_due or is_written):
+            return
+        bound = self._bound
+        bound.engine.follow()
+        was_stale = call(bound.ops.dense_settle, bound.handle, is_written)
+        self._versions, self._addresses, self._is_busy = versions, addresses, False
+        self._has_moved |= has_moved
+        if is_written:
+            self._latest = None
+        if is_written and was_stale:
+            raise TrainingError(
+                "a table in host memory was written through a tensor that does not know of the "
+                "device cache, which had newer rows. Those have now replaced what was written to "
+                "them; write again, through a tensor from weights() or optimizer_states()"
+            )
+
+    def _counts(self) -> list[int]:
+        counts = call(self._bound.ops.dense_traffic, self._bound.handle)
+        return [now + earlier for now, earlier in zip(counts, self._earlier_counts, strict=True)]
+
+    def _host_versions(self) -> list[int]:
+        with torch_private.without_subclasses():
+            return list(map(torch_private.version_of, self._hosts))
+
+    def _host_addresses(self) -> list[int]:
+        with torch_private.without_subclasses():
+            return list(map(Tensor.data_ptr, self._hosts))
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return (one.data_ptr(), one.shape, one.stride()) == (
+        other.data_ptr(),
+        other.shape,
+        other.stride(),
+    )
