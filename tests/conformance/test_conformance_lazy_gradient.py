@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import math
 import pickle
 import warnings
@@ -16,6 +17,7 @@ from lazy_support import Lazy, Ops, bags, stays_lazy, sums_of, twins, warns_afre
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
+from tbegen.runtime import gradient_sums
 from tbegen.runtime.gradient import RowGradient, is_lazy
 from tbegen.runtime.lazy_lookup import flush_table
 
@@ -127,6 +129,7 @@ WRITE = {
     "aten.mul_": lambda g: g.mul_(noise(g.shape)),
     "aten.sin": lambda g: torch.sin(g, out=g),
     "aten._foreach_abs_": lambda g: torch._foreach_abs_([g]),
+    "data_ptr": lambda g: g.data_ptr() > 0,
     "numpy": lambda g: g.numpy().fill(3),
 }
 
@@ -144,6 +147,16 @@ def test_any_other_op_is_right_and_warns_once(name):
     ours, theirs = backward(REFERENCE, tables)
     assert_near(*(clip_grad_norm_(table.parameters(), 1) for table in tables))
     assert_near(ours.to_dense(), theirs)
+
+
+@pytest.mark.parametrize(("count", "backwards"), [(9, 40), (2**12, 9)])
+def test_endless_accumulation_holds_bounded_memory(monkeypatch, count, backwards):
+    monkeypatch.setattr(gradient_sums, "_SPARE_BYTES", 600_000)
+    ours, theirs = tables = twins(REFERENCE)
+    for seed, table in itertools.product(range(backwards), tables):
+        loss_of(table(*bags(REFERENCE, seed, count)), seed).backward()
+    assert 0 < len(ours.weight.grad.contents.parts) <= backwards // 2
+    assert_near(ours.weight.grad.to_dense(), theirs.weight.grad)
 
 
 def test_a_scale_is_taken_as_it_was():

@@ -58,6 +58,26 @@ def test_the_result_does_not_depend_on_the_gradient_s_form(backend, kit):
     assert not torch.equal(table.weight, Lazy(backend, dtype=kit.signature.dtype).weight)
 
 
+@pytest.mark.parametrize("form", ["detach", "to_dense", "to_sparse"])
+def test_a_scaler_s_step_is_unscaled_or_skipped_in_each_form(backend, form):
+    ours, theirs = twins(backend)
+    optimizers = (
+        optimizer_for(backend, ours.parameters()),
+        torch.optim.Adagrad(theirs.parameters(), 0.1, eps=0.01),
+    )
+    for table, optimizer in zip((ours, theirs), optimizers, strict=True):
+        scaler = torch.amp.GradScaler(backend.device)
+        for seed, factor in enumerate([1, torch.inf, 1]):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(table(*bags(backend, seed)), seed) * factor).backward()
+            if table is ours:
+                table.weight.grad = getattr(table.weight.grad, form)(*[1] * (form == "to_sparse"))
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 2**15 and optimizer.state[table.weight]["step"] == 2
+    assert_near([ours.weight, ours.weight.grad.to_dense()], [theirs.weight, theirs.weight.grad])
+
+
 def test_a_row_whose_gradient_is_zero_stays_and_one_that_is_not_finite_does_not(backend):
     table = Lazy(backend)
     optimizer = optimizer_for(backend, table.parameters(), ADAM)

@@ -1,7 +1,8 @@
-"""`SparseOptimizer` on DTensor parameters, against itself on the whole table."""
+"""`SparseOptimizer` on DTensor parameters, against the whole table, and lazy collectives."""
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import mesh_of, on_ranks
 from torch.distributed.tensor import Partial, Shard, distribute_tensor
 
@@ -34,6 +35,18 @@ def step_beside_the_whole(rows):
 @pytest.mark.parametrize("rows", [1, 7])
 def test_shards_round_as_the_whole_table_does(rows):
     on_ranks(2, step_beside_the_whole, rows)
+
+
+def reduce_by_hand():
+    table = tbegen.Embedding(3, 2, backend="reference")
+    table(torch.tensor([dist.get_rank(), 2])).sum().backward()
+    with pytest.warns(UserWarning, match="c10d.allreduce_"):
+        dist.all_reduce(table.weight.grad)
+    assert table.weight.grad.tolist() == [[1, 1], [1, 1], [2, 2]]
+
+
+def test_a_collective_writes_to_a_lazy_gradient():
+    on_ranks(2, reduce_by_hand)
 
 
 def refuse_columns():

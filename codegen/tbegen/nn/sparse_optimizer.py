@@ -15,7 +15,8 @@ from tbegen.interrupts import uninterrupted
 from tbegen.nn import checkpoint, sparse_optimizer_state, sparse_optimizer_torch
 from tbegen.nn.param_groups import GroupReader, require_hyperparameters
 from tbegen.nn.sparse_optimizer_calls import Call, Calls, Plans
-from tbegen.runtime import BACKENDS, torch_private
+from tbegen.runtime import BACKENDS, gradient_rules, torch_private
+from tbegen.runtime.gradient import is_lazy
 from tbegen.spec import Optimizer, Signature, forms
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import DTYPES, require_choice
@@ -58,7 +59,11 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: vars(self)[key] for key in ("_template", "_backend", "_base", "_readers")}
-        return {**super().__getstate__(), **own, "_plans": {}, "_calls": {}}
+        return {**super().__getstate__(), **own, "_plans": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._calls = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -102,6 +107,18 @@ class SparseOptimizer(torch.optim.Optimizer):
         with uninterrupted() if len(calls) > 1 else contextlib.nullcontext():
             for tables, lookups, step in calls:
                 tables.apply(lookups, step)
+        if scales is not None:
+            self._unscale(scales.reshape(()))
+
+    @torch.no_grad()
+    def _unscale(self, factor: Tensor) -> None:
+        """As torch's optimizers leave gradients after `GradScaler.step`."""
+        grads = [p.grad for group in self.param_groups for p in group["params"]]
+        gradient_rules.scale_each(list(filter(is_lazy, grads)), factor)
+        for grad in grads:
+            if grad is not None and not is_lazy(grad):
+                rows = torch_private.rows_of_sparse(grad)[1] if grad.is_sparse else grad
+                sparse_optimizer_state.local(rows).mul_(factor.to(grad.device))
 
     def _scaling(self) -> tuple[Tensor | None, Tensor | None]:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -177,7 +194,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         super().load_state_dict({**state_dict, "state": {}, "param_groups": groups})
         self.state.update(states)
         self._plans = {reader: plan for reader, plan in self._plans.items() if reader in readers}
-        self._readers, self._calls = readers, {}
+        self._readers = readers
         for number, group in enumerate(self.param_groups):
             self._settle(readers[number], group, number)
 

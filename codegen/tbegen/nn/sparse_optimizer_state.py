@@ -60,7 +60,7 @@ def _placed_like(parameter: Tensor, own: Tensor) -> Tensor:
 
 
 def new_state(plan: Plan, parameter: Tensor) -> State:
-    table, device = Table(*local(parameter).shape), parameter.device  # type: ignore[arg-type]
+    table, device = Table(*local(parameter).shape), parameter.device
     with torch.inference_mode(False):
         state = memory.new_state(plan.states, plan.signature.optimizer, table, device)
         placed = {name: _placed_like(parameter, own) for name, own in state.items()}

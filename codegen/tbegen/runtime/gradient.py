@@ -102,7 +102,7 @@ class RowGradient(Tensor):
         Tensor.data.__set__(self, like)  # type: ignore[attr-defined]
         self.contents = contents
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         contents = self.contents
         if contents.dense is not None:
             return f"RowGradient({contents.dense!r})"
@@ -118,13 +118,16 @@ class RowGradient(Tensor):
     # These read a tensor's memory without an op.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._dense_for("pickle").__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._dense_for("pickle").__reduce_ex__(protocol)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._dense_for("__dlpack__", for_good=True).__dlpack__(*args, **kwargs)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._dense_for("numpy", for_good=True).numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self._dense_for("data_ptr", for_good=True).data_ptr()
 
     def tolist(self) -> list[Any]:
         return self._dense_for("tolist").tolist()
@@ -156,8 +159,8 @@ def warn_of_dense(op: str, shape: Sequence[int]) -> None:
     if op not in _warned:
         warnings.warn(
             f"{op} needs the whole gradient of a table of shape {list(shape)}, so tbegen makes it "
-            "dense. The result is right, but takes time and memory in proportion to the table; "
-            "see 'The lazy gradient' in tbegen's manual for what keeps it small",
+            "dense. The result is right, but takes time and memory in proportion to the table. "
+            "Adding, scaling, clipping and tbegen.SparseOptimizer keep a gradient lazy",
             stacklevel=2,
         )
         _warned.add(op)

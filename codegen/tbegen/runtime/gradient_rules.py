@@ -1,5 +1,6 @@
 """The ops that keep a `RowGradient` lazy, or read it without making it dense."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ def _rule(*ops: Any) -> Callable[[_Rule], _Rule]:
     return register
 
 
+@functools.cache
 def _name(op: Any) -> str:
     name: str = op.overloadpacket.__name__
     return name.removeprefix("_foreach_")
@@ -160,7 +162,11 @@ def _add(op: Any, first: Any, second: Any, *, alpha: Any = 1) -> Any:
     if is_lazy(y):
         added = y.contents.parts if factor == 1 else _scaled([y], factor)[0]
         if is_lazy(x):
-            return _result(op, x, x.contents.parts + added)
+            parts = x.contents.parts + added
+            # Weighing the parts each time that their number doubles takes linear time in all.
+            if len(parts).bit_length() > max(len(x.contents.parts).bit_length(), 1):
+                parts = gradient_sums.bounded(parts)
+            return _result(op, x, parts)
         if not in_place:
             x = x.detach().clone(memory_format=torch.contiguous_format)
         elif not x.is_contiguous() or x.data_ptr() % 16:
@@ -177,13 +183,14 @@ def _add(op: Any, first: Any, second: Any, *, alpha: Any = 1) -> Any:
 
 
 def norms(gradients: Sequence[RowGradient], order: float, dtype: Any = None) -> list[Tensor]:
-    found = iter(
-        gradient_sums.norms([x.contents.parts for x in gradients if x.contents.parts], order)
-    )
-    each = [
-        next(found) if x.contents.parts else torch.zeros((), device=x.device) for x in gradients
-    ]
-    return [norm.to(dtype or x.dtype) for norm, x in zip(each, gradients, strict=True)]
+    """Of lazy gradients, in their own dtypes unless one is given."""
+    summed = iter(gradient_sums.norms([p for x in gradients if (p := x.contents.parts)], order))
+    found = []
+    for x in gradients:
+        norm = next(summed) if x.contents.parts else torch.zeros((), device=x.device)
+        wanted = dtype or x.dtype
+        found.append(norm if norm.dtype is wanted else norm.to(wanted))
+    return found
 
 
 @_rule(aten.linalg_vector_norm.default)

@@ -1,6 +1,7 @@
 """The summed rows of a lazy gradient's parts, and their norms. On CUDA the host does not wait."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from tbegen.runtime.gradient_parts import (
     table_of,
 )
 from tbegen.spec import Table
+
+# A small table accumulates this much before it is worth summing. Any part counts as the least.
+_SPARE_BYTES, _LEAST_BYTES = 64 << 20, 64 << 10
 
 
 def summed(parts: Parts) -> tuple[Tensor, Tensor]:
@@ -101,8 +105,23 @@ def _distinct_padded(keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 def for_one_call(parts: Parts) -> Parts:
     """The parts, or their sum where they do not fit one call."""
-    if fit_one_call(parts):
-        return parts
+    return parts if fit_one_call(parts) else _as_summed(parts)
+
+
+def bounded(parts: Parts) -> Parts:
+    """The parts, or their sum if they hold much more memory than a dense gradient would."""
+    table = table_of(parts[0])
+    held = sum(map(_bytes_of, parts))
+    return _as_summed(parts) if held > 4 * table.rows * table.dim + _SPARE_BYTES else parts
+
+
+def _bytes_of(part: Part) -> int:
+    source = part.source
+    share = (source.grad.nbytes + source.batch.indices.nbytes) // len(source.origin.tables)
+    return max(share, _LEAST_BYTES)
+
+
+def _as_summed(parts: Parts) -> Parts:
     table, backend = table_of(parts[0]), parts[0].source.origin.backend
     return (part_of_rows(*summed(parts), (table.rows, table.dim), backend, is_summed=True),)
 
@@ -122,7 +141,7 @@ def norms(gradients: Sequence[Parts], order: float) -> list[Tensor]:
             tables = [table_of(parts[0]) for parts in members]
             unscaled = _norms(members[0][0], tables, lookups_of(enumerate(members)), order)
         for index, parts, norm in zip(indexes, members, unscaled, strict=True):
-            scale = parts[0].scale
+            scale: Any = parts[0].scale
             found[index] = norm if is_same_scale(scale, 1.0) else norm * abs(scale)
     return [found[index] for index in range(len(gradients))]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tbegen.engine import Batch, Storage
-from tbegen.runtime import gradient_rules, torch_private  # noqa: F401
+from tbegen.runtime import gradient_rules, torch_private  # noqa: F401 (it registers the rules)
 from tbegen.runtime.gradient import Contents, RowGradient
 from tbegen.runtime.gradient_parts import Kind, Origin, Part, Source, origin_of
 from tbegen.runtime.group import TableGroup

@@ -167,7 +167,7 @@ class _Tokens(Tensor):
         vars(self).update({f"token_{index}": token for index, token in enumerate(tokens)})
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"_Tokens(size={tuple(self.shape)}, tables={self.tables})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:

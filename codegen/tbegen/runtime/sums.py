@@ -3,7 +3,9 @@
 Each takes a plan without an optimizer. On CUDA, a bad batch has no gradient: its lookup reports it.
 """
 
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +17,16 @@ from tbegen.runtime.native import call, lookup_lists, padding_rows
 from tbegen.spec import Table
 from tbegen.toolchain import library_for
 
+_found: dict[int, Any] = {}
+
+
+def _ops_of(plan: Plan) -> Any:
+    """Found once for each plan, since the search takes as long as a small batch's sums."""
+    if id(plan) not in _found:
+        _found[id(plan)] = library_for(plan, sums=True).ops
+        weakref.finalize(plan, _found.pop, id(plan), None)
+    return _found[id(plan)]
+
 
 def norms(
     plan: Plan, backend: str, tables: Sequence[Table], lookups: Sequence[Lookup], order: float
@@ -23,7 +35,7 @@ def norms(
     if backend == "reference":
         return reference.gradient_norms(plan.signature, tables, lookups, order)
     shapes = [table.rows for table in tables], [table.dim for table in tables]
-    op = library_for(plan, sums=True).ops._norms
+    op = _ops_of(plan)._norms
     result: Tensor = call(op, *shapes, padding_rows(tables), *lookup_lists(lookups), order)
     return result
 
@@ -41,5 +53,5 @@ def add_gradient(
         reference.add_gradient(plan.signature, tables, lookups, targets, scales)
         return
     torch_private.increment_versions(targets)
-    op = library_for(plan, sums=True).ops._add_gradient
+    op = _ops_of(plan)._add_gradient
     call(op, list(targets), padding_rows(tables), *lookup_lists(lookups), scales)

@@ -225,18 +225,22 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 def outside_compiler(function: _Function) -> _Function:
     """`torch.compiler.disable`, which as a decorator would import the compiler with tbegen."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
-def allow_in_foreach(kind: type) -> None:
+def allow_in_foreach(kind: type[torch.Tensor]) -> None:
     """Or one such gradient would make torch's clipping take all the others one by one."""
     torch.utils._foreach_utils._foreach_supported_types.append(kind)
 
 
 def arguments_of(op: Any) -> tuple[list[str], set[str]]:
-    """The names of an ATen op's arguments, and of those that it writes or views."""
+    """The names of an op's arguments, and of those that it may write or view.
+
+    Only ATen's schemas can be trusted for that: those of collectives declare no writes.
+    """
     arguments = op._schema.arguments
-    return [each.name for each in arguments], {each.name for each in arguments if each.alias_info}
+    aliased = {each.name for each in arguments if each.alias_info or op.namespace != "aten"}
+    return [each.name for each in arguments], aliased
 
 
 def rows_of_sparse(coo: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
