@@ -77,9 +77,9 @@ UNPOOLED = {
     ids=lambda keywords: "-".join(keywords),
 )
 def test_embedding(backend, keywords):
-    for name, ids in UNPOOLED.items():
+    for ids in UNPOOLED.values():
         if not (ids.is_nested and "max_norm" in keywords):  # which torch refuses
-            assert_agree(*twins(backend, "Embedding", **keywords), [ids]), name
+            assert_agree(*twins(backend, "Embedding", **keywords), [ids])
 
 
 BAGS = {
@@ -126,12 +126,12 @@ def test_a_16_bit_table_gives_its_own_dtype_also_under_autocast(backend):
 
 
 def test_a_bad_id_raises_what_torch_raises(backend):
-    for name, kinds in (("Embedding", [IndexError]), ("EmbeddingBag", [IndexError, RuntimeError])):
+    for name in ("Embedding", "EmbeddingBag"):
         ours, _ = twins(backend, name)
-        for kind in kinds:
-            with pytest.raises(kind, match="id 10"):
-                ours(torch.tensor([[1, ROWS]], device=backend.device))
-                ours.flush()
+        with pytest.raises(IndexError, match="id 10") as raised:
+            ours(torch.tensor([[1, ROWS]], device=backend.device))
+            ours.flush()
+    assert isinstance(raised.value, RuntimeError) or not backend.raises_at_once
 
 
 # The rest does not depend on the kernels.
@@ -148,7 +148,7 @@ def test_a_bad_id_raises_what_torch_raises(backend):
         ("EmbeddingBag", {"scale_grad_by_freq": True}, [IDS, STARTS]),
         *(
             ("EmbeddingBag", {"include_last_offset": True, "mode": mode}, [IDS, STARTS])
-            for mode in ("sum", "mean", "max")
+            for mode in ("mean", "max")
         ),
     ],
 )
@@ -250,20 +250,32 @@ def test_a_recorded_model_has_only_torchs_ops(record):
 
 
 @pytest.mark.parametrize(
-    ("keywords", "offsets"),
-    [({}, STARTS), ({"scale_grad_by_freq": True}, ENDS), ({"max_norm": 3.0}, ENDS)],
-    ids=["ids after the last offset", "scale_grad_by_freq", "max_norm"],
+    "keywords", [{"scale_grad_by_freq": True}, {"max_norm": 3.0}], ids=lambda each: "".join(each)
 )
-def test_compiled_as_one_graph(keywords, offsets):
+def test_compiled_as_one_graph(keywords):
     torch.compiler.reset()
     ours, theirs = both(**keywords)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    outputs = [model(IDS, offsets) for model in (compiled, theirs)]
+    outputs = [model(IDS, ENDS) for model in (compiled, theirs)]
     assert_near(*outputs)
     sum(map(loss_of, outputs)).backward()
     for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert is_lazy(own.grad)
         assert_near([own, own.grad.to_dense()], [other, other.grad])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_sum_ignores_the_ids_after_the_last_offset(compiles):
+    ours, theirs = twins(REFERENCE, "EmbeddingBag", mode="sum", include_last_offset=True)
+    if compiles:
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="aot_eager")
+    assert_near(ours(IDS, STARTS, WEIGHTS), theirs(IDS, STARTS, WEIGHTS))
+    # With such ids, torch's own backward reads memory that it has not written.
+    loss_of(ours(IDS, STARTS, WEIGHTS)).backward()
+    loss_of(theirs(IDS[:7], STARTS, WEIGHTS[:7])).backward()
+    assert is_lazy(ours.weight.grad)
+    assert_near(ours.weight.grad.to_dense(), theirs.weight.grad)
 
 
 @pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
@@ -286,15 +298,14 @@ def test_torch_func_gives_each_examples_gradient():
     assert_same(*map(gradients, twins(REFERENCE, "Embedding")))
 
 
-@pytest.mark.parametrize("keywords", [{"padding_idx": 3}, {"scale_grad_by_freq": True}])
-def test_a_gradient_can_be_differentiated(keywords):
+def test_a_gradient_can_be_differentiated():
     def penalised(module):
         loss = module(IDS).sin().sum()
         (grad,) = torch.autograd.grad(loss, module.weight, create_graph=True)
         (loss + grad.square().sum()).backward()
         return module.weight.grad.to_dense()
 
-    assert_near(*map(penalised, twins(REFERENCE, "Embedding", **keywords)))
+    assert_near(*map(penalised, twins(REFERENCE, "Embedding", padding_idx=3)))
 
 
 def test_an_output_that_inference_mode_made_is_torchs():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tbegen.nn.drop_in_lookups import embed, embed_bags
+from tbegen.nn.drop_in_lookups import embed, embed_bags, flush
 from tbegen.runtime import BACKENDS
 from tbegen.spec.validation import require_choice
 
@@ -80,6 +80,10 @@ class Embedding(torch.nn.Embedding):
             self.scale_grad_by_freq,
             self.sparse,
         )
+
+    def flush(self) -> None:
+        """Wait for lookups on CUDA, and raise the bad input that they found."""
+        flush(self, "none", self._tbegen_backend)
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -162,6 +166,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.include_last_offset,
             self.padding_idx,
         )
+
+    def flush(self) -> None:
+        """Wait for lookups on CUDA, and raise the bad input that they found."""
+        flush(self, self.mode, self._tbegen_backend)
 
 
 def set_backend(module: Embedding | EmbeddingBag, backend: str) -> None:

@@ -12,7 +12,7 @@ from torch.nn import Embedding, EmbeddingBag, Parameter
 
 from tbegen.engine import Batch
 from tbegen.runtime import torch_private
-from tbegen.runtime.lazy_lookup import look_up_table
+from tbegen.runtime.lazy_lookup import flush_table, look_up_table
 from tbegen.spec.validation import DTYPES, MAX_DIM, MAX_ROWS
 
 _TABLE_DTYPES = tuple(DTYPES.values())
@@ -58,16 +58,20 @@ def embed_bags(
     batch = _bags(module, weight, input, offsets, sample_weights)
     if batch is None:
         return None
-    ids, offsets = batch.indices, batch.offsets
+    ids, offsets, sample_weights, _ = batch
     has_spare_bag = False
-    if (module.include_last_offset and input.dim() == 1) or input.is_nested:
+    if ids.is_cpu and (input.is_nested or (module.include_last_offset and input.dim() == 1)):
         # Ids after the last offset: torch's plain sum on the CPU ignores them, and its other
         # kernels add them to the last bag or to its count.
-        if ids.is_cpu and not torch.compiler.is_compiling():
-            if offsets[-1].item() != ids.shape[0]:
+        ignores_rest = module.mode == "sum" and module.padding_idx is None
+        if torch.compiler.is_compiling():
+            if ignores_rest:
+                batch, has_spare_bag = Batch(ids, _ended(offsets, ids), sample_weights), True
+        elif (end := int(offsets[-1])) != ids.shape[0]:
+            if not ignores_rest:
                 return None
-        elif ids.is_cpu and module.mode == "sum" and module.padding_idx is None:
-            batch, has_spare_bag = batch._replace(offsets=_ended(offsets, ids)), True
+            used = None if sample_weights is None else sample_weights[:end]
+            batch = Batch(ids[:end], offsets, used)
     _renormalise(module, weight, ids)
     try:
         output = look_up_table(
@@ -82,6 +86,11 @@ def embed_bags(
             raise
         raise (BagIndexError if type(error) is IndexError else BagValueError)(*error.args) from None
     return output[:-1] if has_spare_bag else output
+
+
+def flush(module: Embedding | EmbeddingBag, pooling: str, backend: str) -> None:
+    if _has_kernels(module, weight := module.weight):
+        flush_table(weight, pooling=pooling, backend=backend)
 
 
 def _bags(
@@ -159,9 +168,8 @@ def _padding(module: Embedding | EmbeddingBag, weight: Tensor) -> int | None:
 
 def _renormalise(module: Embedding | EmbeddingBag, weight: Tensor, ids: Tensor) -> None:
     if module.max_norm is not None:
-        torch.embedding_renorm_(
-            weight.detach(), ids.contiguous(), module.max_norm, module.norm_type
-        )
+        with torch.no_grad():
+            torch.embedding_renorm_(weight, ids.contiguous(), module.max_norm, module.norm_type)
 
 
 def _frequencies(ids: Tensor) -> Tensor:
