@@ -6,9 +6,13 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from conformance_support import REFERENCE, assert_near, assert_same, loss_of, noise
 from torch import nn
+from torch.distributed.tensor import Replicate, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tbegen
 from tbegen.runtime.gradient import is_lazy
@@ -159,6 +163,20 @@ def test_these_calls_are_torchs_own(name, keywords, arguments):
 def test_a_weight_that_is_not_contiguous_takes_torchs_op():
     pair = [m.Embedding.from_pretrained(noise((DIM, ROWS)).T, freeze=False) for m in (tbegen, nn)]
     assert_agree(*pair, [IDS], lazy=False, tolerance=0)
+
+
+@pytest.mark.parametrize("style", [RowwiseParallel, ColwiseParallel])
+def test_a_weight_that_is_a_dtensor_takes_torchs_op(style):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        mesh, grads = init_device_mesh("cpu", (1,)), []
+        for module in twins(REFERENCE, "Embedding"):
+            parallelize_module(module, mesh, style(input_layouts=Replicate()))
+            loss_of(module(IDS)).backward()
+            grads.append(module.weight.grad.to_local())
+    finally:
+        dist.destroy_process_group()
+    assert_same(*grads)
 
 
 @pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])

@@ -1,5 +1,6 @@
 """Loops that use only torch, unchanged, against the same model in plain torch."""
 
+import contextlib
 import copy
 import functools
 
@@ -84,16 +85,26 @@ def test_torchs_own_clipping(backend, clip, foreach):
     on(backend, loop)
 
 
+def overflow_in_a_table(model):
+    def spoil(module, arguments, output):
+        output.register_hook(lambda grad: grad * torch.inf)
+
+    return model.tags.register_forward_hook(spoil)
+
+
+def overflow_in_the_head(model):
+    return model.head.weight.register_hook(lambda grad: grad * torch.inf)
+
+
 @pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize("fused", [None, True])
-@pytest.mark.parametrize("overflowing", ["words", "head"])
-def test_a_scaler_skips_all_parts_when_one_overflows(backend, overflowing, fused, clips):
+@pytest.mark.parametrize("overflow", [overflow_in_a_table, overflow_in_the_head])
+def test_a_scaler_skips_all_parts_when_one_overflows(backend, overflow, fused, clips):
     def loop(model, make):
         optimizer, scales = make(model), []
         scaler = torch.amp.GradScaler(backend.device, init_scale=2.0**10, growth_interval=2)
         for step, batch in enumerate(data_on(backend, 5)):
-            weight = getattr(model, overflowing).weight
-            with weight.register_hook(lambda grad, s=step: grad * (torch.inf if s == 1 else 1)):
+            with overflow(model) if step == 1 else contextlib.nullcontext():
                 scaler.scale(model(*batch)).backward()
             if clips:
                 scaler.unscale_(optimizer)
@@ -179,7 +190,8 @@ def started(dense, seed):
 @pytest.mark.parametrize("dense", [torch.optim.AdamW, torch.optim.SGD])
 def test_resuming_through_get_state_dict(dense, flat, tmp_path):
     """The tables have state from the start, AdamW has none before its first step, and SGD never."""
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    # torch takes an optimizer without state for a damaged checkpoint.
+    options = StateDictOptions(flatten_optimizer_state_dict=flat, strict=dense is torch.optim.AdamW)
     data = batches(6)
     straight, saved, resumed = started(dense, 0), started(dense, 0), started(dense, 1)
     train(*straight, data)
@@ -201,7 +213,8 @@ def test_resuming_through_get_state_dict(dense, flat, tmp_path):
     for model, optimizer in (saved, resumed):
         train(model, optimizer, data[3:])
         assert_same(model.state_dict(), straight[0].state_dict())
-        assert_same(optimizer.state_dict()["state"], straight[1].state_dict()["state"])
+        states = ([own for own in each.state.values() if own] for each in (optimizer, straight[1]))
+        assert_same(*states)
 
 
 def test_resuming_equals_plain_torch():
