@@ -20,7 +20,7 @@ from tbegen.engine import Storage
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint
-from tbegen.nn.base import TableModule, Transform
+from tbegen.nn.base import SavedTables, Transform
 from tbegen.nn.holders import Holder, Link, attribute_for, parts_of
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
@@ -30,10 +30,13 @@ from tbegen.spec.table import TableIndex
 
 _Self = TypeVar("_Self", bound="StoredTables")
 _weight_of = operator.itemgetter("weight")
+_shape_of = operator.attrgetter("shape")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-class StoredTables(TableModule, Holder):
+class StoredTables(SavedTables, Holder):
+    _CAN_ADOPT = True
+
     def __init__(
         self,
         tables: Sequence[Table],
@@ -122,6 +125,7 @@ class StoredTables(TableModule, Holder):
         storage = attrs.evolve(storage, weights=[part.weight for part in self._parts])
 
         self._parameter_dicts = [torch_private.parameters_of(part) for part in self._parts]
+        self._shapes = [(table.rows, table.dim) for table in storage.tables]
         self._features = len(storage.feature_table_map)
         self._device = storage.step.device
         self._is_meta = storage.step.is_meta
@@ -140,8 +144,10 @@ class StoredTables(TableModule, Holder):
 
     def _follow_holders(self) -> None:
         """A tensor may be replaced at any time, as when weights are tied or loaded one by one."""
-        weights = map(_weight_of, self._parameter_dicts)
-        if self.link.has_changed or any(map(operator.is_not, weights, self._group.storage.weights)):
+        weights, bound = map(_weight_of, self._parameter_dicts), self._group.storage.weights
+        # Kernels follow `.data = ...` by themselves, but a gradient takes the table's shape.
+        is_resized = self._fused is None and list(map(_shape_of, bound)) != self._shapes
+        if self.link.has_changed or is_resized or any(map(operator.is_not, weights, bound)):
             self._adopt(self._current())
 
     def _adopt(self, storage: Storage) -> None:
@@ -152,10 +158,12 @@ class StoredTables(TableModule, Holder):
         device = real[0].device if real else self._device
         dtype = next((w.dtype for w in storage.weights if not w.is_meta), signature.dtype)
         bound = checkpoint.entries(self._group.storage)
+        shapes = {entries[key]: tuple(tensor.shape) for key, tensor in bound.items()}
+        shapes |= zip(storage.weights, self._shapes, strict=True)
         for key, tensor in entries.items():
-            if tensor.shape != bound[key].shape:
+            if tensor.shape != shapes[tensor]:
                 raise SpecError(
-                    f"{key} now has shape {list(tensor.shape)}, not {list(bound[key].shape)}; to "
+                    f"{key} now has shape {list(tensor.shape)}, not {list(shapes[tensor])}; to "
                     "resize a table, build a new module"
                 )
         dtypes = {entries[key]: tensor.dtype for key, tensor in bound.items()}
@@ -198,55 +206,6 @@ class StoredTables(TableModule, Holder):
         if was_meta and not self._is_meta:
             self.reset_parameters()  # no parameter loop reaches the state, so it is set here
         return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key, tensor in checkpoint.entries(self._settled()).items():
-            destination[prefix + key] = tensor if keep_vars else tensor.detach()
-
-    @uninterrupted()
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Mapping[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        unclaimed: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unclaimed, error_msgs
-        )
-        storage = self._settled()
-        ours = checkpoint.entries(storage)
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        given = checkpoint.upgraded(given, storage)
-        missing = [prefix + key for key in ours if key not in given]
-        unexpected = [
-            prefix + key
-            for key in given
-            if key not in ours and (key.startswith("tables.") or prefix + key in unclaimed)
-        ]
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        problems = checkpoint.mismatches(ours, given, prefix, assign)
-        missing_keys += missing
-        unexpected_keys += unexpected
-        error_msgs += problems
-        if problems or ((missing or unexpected) and torch_private.caller_is_strict()):
-            return
-        loaded = {
-            ours[key]: given[key].detach() for key in ours if key in given and key != "version"
-        }
-        if assign:
-            self._adopt(storage.map(lambda own: loaded.get(own, own)))
-            return
-        for tensor, value in loaded.items():
-            tensor.detach().copy_(value)
-        self._group.note_change()
 
     def __getstate__(self) -> dict[str, Any]:
         storage = self._settled()
