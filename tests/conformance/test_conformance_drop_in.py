@@ -326,7 +326,15 @@ def test_a_gradient_can_be_differentiated():
     assert_near(*map(penalised, twins(REFERENCE, "Embedding", padding_idx=3)))
 
 
-def test_an_output_that_inference_mode_made_is_torchs():
+def test_an_output_made_without_gradients_can_be_changed_in_place_with_them():
+    with torch.no_grad():
+        output = both()[0].words(IDS.view(2, 4))
+    output += (shift := torch.ones((), requires_grad=True))
+    output.sum().backward()
+    assert shift.grad == 8 * DIM
+
+
+def test_inference_mode():
     ours, theirs = both()
     with torch.inference_mode():
         assert_near(ours(IDS.clone(), ENDS.clone()), theirs(IDS, ENDS))

@@ -190,8 +190,7 @@ def started(dense, seed):
 @pytest.mark.parametrize("dense", [torch.optim.AdamW, torch.optim.SGD])
 def test_resuming_through_get_state_dict(dense, flat, tmp_path):
     """The tables have state from the start, AdamW has none before its first step, and SGD never."""
-    # torch takes an optimizer without state for a damaged checkpoint.
-    options = StateDictOptions(flatten_optimizer_state_dict=flat, strict=dense is torch.optim.AdamW)
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
     data = batches(6)
     straight, saved, resumed = started(dense, 0), started(dense, 0), started(dense, 1)
     train(*straight, data)
@@ -200,6 +199,7 @@ def test_resuming_through_get_state_dict(dense, flat, tmp_path):
         return dict(zip(("model", "optim"), get_state_dict(*run, options=options), strict=True))
 
     train(*saved, data[:3])
+    resumed[1].load_state_dict(resumed[1].state_dict())  # as accelerate does when it prepares one
     with nothing_made_dense():
         dcp.save(state_of(saved), checkpoint_id=tmp_path)
         state = state_of(resumed)

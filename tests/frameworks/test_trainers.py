@@ -43,6 +43,11 @@ class Lit(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Unscheduled(Lit):
+    def configure_optimizers(self):
+        return self.make(self.model)
+
+
 def fit(module, epochs=2, resume=None, validates=False, **keywords):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = lightning.Trainer(
@@ -97,7 +102,7 @@ class Thaw(BaseFinetuning):
             self.unfreeze_and_add_param_group(module.late, optimizer, lr=0.2)
 
 
-class Finetuned(Lit):
+class Finetuned(Unscheduled):
     def __init__(self, model, make):
         super().__init__(model, make)
         self.late = nn.Linear(1, 1)
@@ -105,10 +110,6 @@ class Finetuned(Lit):
 
     def training_step(self, batch):
         return self.late(self.model(*batch)[None]).square()
-
-    def configure_optimizers(self):
-        optimizer = self.make(self.model)
-        return optimizer
 
 
 def test_lightning_adds_a_param_group_and_assigns_them_on_resuming(tmp_path):
@@ -242,11 +243,6 @@ class Bags(nn.Module):
     def forward(self, ids, target):
         pooled = self.bags(ids.flatten(), torch.arange(len(ids) + 1) * ids.shape[1])
         return (self.head(pooled).squeeze(1) - target).square().mean()
-
-
-class Unscheduled(Lit):
-    def configure_optimizers(self):
-        return self.make(self.model)
 
 
 def head_alone(model):

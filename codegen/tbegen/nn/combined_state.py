@@ -63,7 +63,7 @@ class CombinedState(MutableMapping[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return self._home(key).get(key, default)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return self._home(key).pop(key, *default)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -78,13 +78,16 @@ class CombinedState(MutableMapping[Any, Any]):
 
 def join(saved: Sequence[StateDict]) -> StateDict:
     """The parts' state_dicts in torch's layout, with their parameters numbered through."""
-    state, groups, extras, count = {}, [], [], 0
+    state: dict[int, Any] = {}
+    groups, extras, count = [], [], 0
     for own in saved:
         keys = [key for group in own["param_groups"] for key in group["params"]]
         number = {key: count + place for place, key in enumerate(keys)}
         count += len(keys)
         groups += [{**g, "params": [number[k] for k in g["params"]]} for g in own["param_groups"]]
         state |= {number[key]: value for key, value in own["state"].items() if key in number}
+        if not own["state"]:  # as in plain SGD. A distributed checkpoint would miss the entries.
+            state |= {place: {} for place in number.values()}
         extra = {key: value for key, value in own.items() if key not in ("state", "param_groups")}
         if loose := {key: value for key, value in own["state"].items() if key not in number}:
             extra["state"] = loose
@@ -110,6 +113,7 @@ def split(joined: StateDict, parts: Sequence[Optimizer]) -> list[StateDict]:
         groups = [next(remaining) for _ in part.param_groups]
         number = {key: n for n, key in enumerate(k for group in groups for k in group["params"])}
         own = {number[key]: value for key, value in state.items() if key in number}
+        own = {key: value for key, value in own.items() if not isinstance(value, dict) or value}
         groups = [{**g, "params": [number[key] for key in g["params"]]} for g in groups]
         saved.append({**extra, "state": own | extra.get("state", {}), "param_groups": groups})
     return saved

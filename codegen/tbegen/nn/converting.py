@@ -89,10 +89,10 @@ def _awaits(module: Module) -> bool:
 
 
 def _class_for(module: Module) -> type:
-    cls = type(module)
+    cls: Any = type(module)
     if parametrize.is_parametrized(module):
         # Removing a parametrization edits the module's class, and then goes back to its base.
-        return type(cls)(cls.__name__, (_converted(cls.__bases__[0]),), dict(vars(cls)))
+        return type(cls.__name__, (_converted(cls.__bases__[0]),), dict(vars(cls)))
     return _converted(cls)
 
 

@@ -66,7 +66,7 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # once, since a parametrization computes it at each access
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             output = embed(self, weight, input, self._tbegen_backend)
             if output is not None:
                 return output
@@ -147,7 +147,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
         weight = self.weight
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             output = embed_bags(
                 self, weight, input, offsets, per_sample_weights, self._tbegen_backend
             )

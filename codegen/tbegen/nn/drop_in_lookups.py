@@ -43,9 +43,9 @@ def embed(module: Embedding, weight: Any, input: Any, backend: str) -> Tensor | 
         backend=backend,
     )
     if module.scale_grad_by_freq and output.requires_grad:
-        output = _DividedGradient.apply(output, _frequencies(flat))
+        output = _DividedGradient.apply(output, _frequencies(flat))  # type: ignore[no-untyped-call]
     if ids.dim() != 1:
-        output = output.view(*ids.shape, weight.shape[1])
+        output = torch_private.reshaped(output, (*ids.shape, weight.shape[1]))
     return torch_private.jagged_like(input, output) if _is_jagged(input) else output
 
 
@@ -146,7 +146,8 @@ def _is_transformed() -> bool:
         return True
     if torch.compiler.is_compiling():
         return False
-    return torch.jit.is_tracing() or torch_private.is_fx_tracing()
+    is_traced: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_traced or torch_private.is_fx_tracing()
 
 
 def _is_plain(value: Any, weight: Tensor) -> bool:

@@ -32,4 +32,4 @@ class TakesBetas(Optimizer):
                     raise SpecError(f"{cls.__name__} got betas={betas!r}; use a pair") from None
             construct(self, *args, **keywords)
 
-        cls.__init__ = with_betas  # type: ignore[method-assign]
+        cls.__init__ = with_betas  # type: ignore[assignment, method-assign]

@@ -188,6 +188,12 @@ def is_fx_tracing() -> bool:
     return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
 
 
+def reshaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A view that autograd takes for a new tensor, which a caller may change in place freely."""
+    result: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
+    return result
+
+
 def jagged_like(nested: Any, values: torch.Tensor) -> torch.Tensor:
     """`values` in the sequences of `nested`. Its cached lengths spare attention a host sync."""
     return torch.nested.nested_tensor_from_jagged(
