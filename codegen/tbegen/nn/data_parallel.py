@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
+from tbegen.nn.data_parallel_reducer import RowReducer
+from tbegen.nn.drop_in import Embedding, EmbeddingBag
 from tbegen.nn.holders import TablePart
 from tbegen.runtime import replication, torch_private
 
@@ -56,13 +58,44 @@ def _prepare_ddp(ddp: DistributedDataParallel, model: Module) -> None:
         ddp.parameters_to_ignore.update(name for name in named if named[name] in fused)
         if not any(named[name].requires_grad for name in named.keys() - ddp.parameters_to_ignore):
             raise replication.drift_error()
-    torch_private.choose_reduced(ddp, functools.partial(_reduced, fused))
+    torch_private.choose_reduced(ddp, functools.partial(_take_tables, ddp, fused))
 
 
 def _is_fused(module: Module) -> bool:
     return isinstance(module, TablePart) and module.is_fused
 
 
-def _reduced(fused: set[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    kept = [parameter for parameter in parameters if parameter not in fused]
-    return kept or [parameters[0].new_zeros(1, requires_grad=True)]
+def _take_tables(
+    ddp: DistributedDataParallel, fused: set[Tensor], parameters: list[Tensor]
+) -> list[Tensor]:
+    """What is left for DDP to reduce. It would keep a bucket as large as each table."""
+    is_usual = ddp.mixed_precision is None and not torch_private.has_python_reducer(ddp)
+    tables = _lazy_tables(ddp) if is_usual else []
+    taken = {*fused, *tables}
+    others = [parameter for parameter in parameters if parameter not in taken]
+    spare = None
+    if not others or (tables and ddp.find_unused_parameters):
+        spare = (others or parameters)[0].new_zeros(1, requires_grad=True)
+    if tables and _ranks(ddp) > 1:
+        RowReducer(ddp, tables, others, spare)
+    return others if spare is None else [spare, *others]
+
+
+def _lazy_tables(ddp: DistributedDataParallel) -> list[Tensor]:
+    """Those that no other kind of module shares, and that DDP was not told to ignore."""
+    is_lazy: dict[Tensor, bool] = {}
+    for prefix, module in ddp.module.named_modules():
+        for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
+            is_lazy[parameter] = (
+                is_lazy.get(parameter, True)
+                and name not in ddp.parameters_to_ignore
+                and name.rpartition(".")[2] == "weight"
+                and _gives_lazy_gradients(module)
+                and not torch_private.steps_in_backward(parameter)
+            )
+    return [parameter for parameter in is_lazy if is_lazy[parameter]]
+
+
+def _gives_lazy_gradients(module: Module) -> bool:
+    is_ours = isinstance(module, Embedding | EmbeddingBag | TablePart)
+    return is_ours and not _is_fused(module) and not getattr(module, "sparse", False)

@@ -15,6 +15,7 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 NO_BACKWARD = -1
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 will_run = torch._C._will_engine_execute_node
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 # The public forms of these cost microseconds, which a small batch would feel.
 increment_versions = torch._C._increment_version
@@ -124,6 +125,37 @@ def has_python_reducer(ddp: Any) -> bool:
 def exempt_from_ddp_casts(parameter: Any) -> None:
     """DDP's own mixed precision does not read `parameters_to_ignore`."""
     parameter._ddp_ignored = True
+
+
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    """DDP runs such a parameter's optimizer itself, on its bucket."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+# The method in which DDP decides whether the coming backward is synchronised.
+DDP_AFTER_FORWARD = "_post_forward"
+
+
+def counts_joined_ranks(ddp: Any) -> bool:
+    """`Join` leaves its `divide_by_initial_world_size` here."""
+    return bool(getattr(ddp, "_divide_by_initial_world_size", True) or not ddp._join_config.enable)
+
+
+def has_reduced(ddp: Any) -> bool:
+    """False while DDP has some of a backward's gradients, and waits for the rest."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def reduce_as_unused(ddp: Any, spare: torch.Tensor) -> None:
+    """Make DDP reduce as if the model had used `spare` alone. Only a gradient sets it off."""
+    with torch.enable_grad():
+        output = spare * 0
+    ddp.reducer.prepare_for_backward([output])
+    torch.autograd.backward(output, torch.zeros_like(output))
 
 
 def choose_reduced(ddp: Any, choose: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> None:
