@@ -169,21 +169,30 @@ WRAPPERS = {
     "converted_later": lambda model: tbegen.convert(
         DDP(Model()), backend=model.words._tbegen_backend
     ),
-    "compiled": lambda model: torch.compile(DDP(model, bucket_cap_mb=1e-4), backend="aot_eager"),
-    "of_compiled": lambda model: DDP(torch.compile(model, backend="aot_eager", fullgraph=True)),
 }
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
 @on_three
 def test_other_ways_to_wrap(name):
-    torch.compiler.reset()
     ours, plain = pair()
     torch.manual_seed(dist.get_rank())
     wrapped = WRAPPERS[name](ours)
     train(wrapped, plain)
-    assert "compiled" not in name or is_lazy(ours.words.weight.grad)
     assert_like(wrapped, plain)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@on_three
+def test_compiled(is_inside):
+    """The tables are larger than a bucket, so Dynamo cuts the graph at each."""
+    torch.compiler.reset()
+    ours, plain = pair(functools.partial(Model, rows=40_000))
+    compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=is_inside)
+    wrap = functools.partial(DDP, bucket_cap_mb=1)
+    train(wrap(compiled(ours)) if is_inside else compiled(wrap(ours)), plain)
+    assert is_lazy(ours.words.weight.grad) and is_lazy(ours.tags.weight.grad)
+    assert_like(ours, plain)
 
 
 class Checkpointed(Model):
@@ -222,7 +231,7 @@ class Two(nn.Module):
 def test_two_wrappers_in_one_backward():
     ours, plain = pair(Two)
     ours.first, ours.second = DDP(ours.first), DDP(ours.second)
-    train(ours, plain)
+    train(ours, plain, steps=[0])  # DDP's second forward has collectives of its own
     assert_like(ours, plain)
 
 
