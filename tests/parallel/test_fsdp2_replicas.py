@@ -1,7 +1,6 @@
 """Tables that await an optimizer under FSDP2, against one process."""
 
 import contextlib
-import copy
 import functools
 
 import pytest
@@ -93,10 +92,10 @@ def test_compiled(kind):
 
 
 def mix_precisions(kind):
-    """Each rank reads rows of its own once, so that no order of rounding can differ."""
+    """Each rank reads rows of its own, one to a bag: torch rounds a bfloat16 sum in its own way."""
 
     def batches(step, rank):
-        ids = torch.arange(1, 9).view(2, 4) + 8 * ((rank + step) % 3)
+        ids = torch.arange(1, 9).view(8, 1) + 8 * ((rank + step) % 3)
         return {"words": ids, "tags": ids}
 
     ours, plain = models(kind)
@@ -166,7 +165,9 @@ def resume(kind, folder, saves):
     optimizer, theirs = optimizer_for(ours), torch.optim.Adagrad(plain.parameters(), **ADAGRAD)
     if saves:
         train(ours, plain, optimizers=(optimizer, theirs))
-        dcp.save(dict(zip("mo", get_state_dict(ours, optimizer), strict=True)), checkpoint_id=folder)
+        dcp.save(
+            dict(zip("mo", get_state_dict(ours, optimizer), strict=True)), checkpoint_id=folder
+        )
         if dist.get_rank() == 0:
             torch.save((plain.state_dict(), theirs.state_dict()), folder / "plain.pt")
         return

@@ -54,7 +54,7 @@ def _prepare_ddp(ddp: DistributedDataParallel, model: Module) -> None:
         torch_private.exempt_from_ddp_casts(weight)
     if fused and _ranks(ddp) > 1:
         # They may be each rank's own, which a broadcast would overwrite.
-        named = dict(model.named_parameters(remove_duplicate=False))
+        named = dict(model.named_parameters())
         ddp.parameters_to_ignore.update(name for name in named if named[name] in fused)
         if not any(named[name].requires_grad for name in named.keys() - ddp.parameters_to_ignore):
             raise replication.drift_error()
@@ -85,11 +85,11 @@ def _lazy_tables(ddp: DistributedDataParallel) -> list[Tensor]:
     """Those that no other kind of module shares, and that DDP was not told to ignore."""
     is_lazy: dict[Tensor, bool] = {}
     for prefix, module in ddp.module.named_modules():
-        for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
+        for name, parameter in module.named_parameters(recurse=False):
             is_lazy[parameter] = (
                 is_lazy.get(parameter, True)
-                and name not in ddp.parameters_to_ignore
-                and name.rpartition(".")[2] == "weight"
+                and name == "weight"
+                and f"{prefix}.{name}".removeprefix(".") not in ddp.parameters_to_ignore
                 and _gives_lazy_gradients(module)
                 and not torch_private.steps_in_backward(parameter)
             )

@@ -21,6 +21,7 @@ from tbegen.errors import TrainingError
 from tbegen.runtime import replication_rows, torch_private
 
 _serials = itertools.count()
+_endings: "weakref.WeakValueDictionary[int, _Ending]" = weakref.WeakValueDictionary()
 
 
 class RowReducer:
@@ -127,16 +128,14 @@ class RowReducer:
 class _Ending:
     """What runs when a backward has succeeded. Only that backward holds it."""
 
-    _running: "weakref.WeakValueDictionary[int, _Ending]" = weakref.WeakValueDictionary()
-
     def __init__(self) -> None:
         self.reducers: set[RowReducer] = set()
 
     @classmethod
     def of_running_backward(cls) -> "_Ending":
         backward = torch_private.backward_id()
-        if (ending := cls._running.get(backward)) is None:
-            ending = cls._running[backward] = cls()
+        if (ending := _endings.get(backward)) is None:
+            ending = _endings[backward] = cls()
             # Queued by a callback, it follows those that DDP queues later in this backward.
             torch_private.after_backward(functools.partial(torch_private.after_backward, ending))
         return ending

@@ -99,8 +99,12 @@ def unshared(storage: Storage, weights: bool) -> Storage:
 def initialise_weight(weight: torch.Tensor, table: Table) -> torch.Tensor:
     bound = max(table.rows, 1) ** -0.5
     weight.uniform_(-bound, bound)
-    if table.padding_idx is not None:
-        weight[table.padding_idx] = 0
+    if table.padding_idx is None:
+        return weight
+    if hasattr(weight, "device_mesh"):  # a DTensor, whose rows cannot be assigned to
+        kept = torch.arange(table.rows, device=weight.device).unsqueeze(1) != table.padding_idx
+        return weight.mul_(type(weight).from_local(kept, weight.device_mesh))  # type: ignore[attr-defined]
+    weight[table.padding_idx] = 0
     return weight
 
 
