@@ -35,6 +35,7 @@ from tbegen.runtime.gradient import is_lazy
 
 OPTIONS = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
 STATIC = {"static_graph": True}
+FUNCTIONS = {}
 
 
 def on_three(function):
@@ -46,9 +47,6 @@ def on_three(function):
 
     FUNCTIONS[function.__name__] = function
     return test
-
-
-FUNCTIONS = {}
 
 
 def call(name, kwargs):
@@ -80,7 +78,7 @@ def skipping(step, rank):
     return batch_for(step, rank, ["words"] if skips else ["words", "tags"])
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, STATIC], ids=str)
 @on_three
 def test_some_ranks_or_all_may_skip_a_table(options):
     ours, plain = pair()
@@ -182,9 +180,7 @@ def test_other_ways_to_wrap(name):
     assert_like(wrapped, plain)
 
 
-@pytest.mark.parametrize("is_inside", [False, True])
-@on_three
-def test_compiled(is_inside):
+def run_compiled(is_inside):
     """The tables are larger than a bucket, so Dynamo cuts the graph at each."""
     torch.compiler.reset()
     ours, plain = pair(functools.partial(Model, rows=40_000))
@@ -193,6 +189,11 @@ def test_compiled(is_inside):
     train(wrap(compiled(ours)) if is_inside else compiled(wrap(ours)), plain)
     assert is_lazy(ours.words.weight.grad) and is_lazy(ours.tags.weight.grad)
     assert_like(ours, plain)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_compiled(is_inside):
+    on_ranks(2, run_compiled, is_inside)
 
 
 class Checkpointed(Model):

@@ -88,7 +88,7 @@ def run_compiled(kind):
 
 @pytest.mark.parametrize("kind", ["converted", "batched"])
 def test_compiled(kind):
-    on_ranks(3, run_compiled, kind)
+    on_ranks(2, run_compiled, kind)
 
 
 def mix_precisions(kind):

@@ -58,9 +58,9 @@ def ids_for(step):
     return torch.tensor([1, 2, 1]) + step + dist.get_rank()
 
 
-def compiled(module):
+def compiled(module, fullgraph=False):
     torch.compiler.reset()
-    return torch.compile(module, backend="aot_eager")
+    return torch.compile(module, backend="aot_eager", fullgraph=fullgraph)
 
 
 def ddp(model, mesh):
@@ -94,7 +94,7 @@ def fsdp1(model, mesh):
 
 def traced_whole(wrap, model, mesh):
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
-        wrapped = compiled(wrap(model, mesh))
+        wrapped = compiled(wrap(model, mesh), fullgraph=wrap is ddp)  # torch's `replicate` breaks
     return torch._dynamo.config.patch(optimize_ddp="python_reducer")(wrapped.__call__)
 
 
@@ -178,6 +178,22 @@ def test_one_rank_trains(name):
     on_ranks(2, train_on_one_rank, name)
 
 
+def train_like_no_wrapper(make):
+    for wrap in (ddp, fsdp2):
+        model, plain = Model(make), Model(make)
+        wrapped, losses = wrap(model, alone()), []
+        for _ in range(4):
+            losses.append([each(ids_for(0)) for each in (wrapped, plain)])
+            sum(losses[-1]).backward()
+            assert_close(*losses[-1])
+        assert losses[-1][0] != losses[0][0]
+
+
+@pytest.mark.parametrize("make", [key_value, fbgemm])
+def test_one_rank_trains_tables_that_are_no_parameters(make):
+    on_ranks(2, train_like_no_wrapper, make)
+
+
 def train_outside(name):
     model = Model()
     wrapped = WRAPPERS[name](model, mesh_of())
@@ -194,6 +210,8 @@ def test_a_submodule_that_is_called_outside_is_the_ranks_own(name):
 def wrap_tables_alone():
     with pytest.raises(TrainingError, match=ADVICE):
         ddp(dense(), mesh_of())
+    with pytest.raises(TrainingError, match=ADVICE):
+        fsdp2(dense(), mesh_of())(ids_for(0), OFFSETS)
     model = Model()
     wrapped = ddp(model.embedding, alone())
     assert_trains(model.embedding, lambda ids: model(wrapped(ids, OFFSETS)))

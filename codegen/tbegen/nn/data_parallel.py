@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tbegen.nn.data_parallel_reducer import RowReducer
 from tbegen.nn.drop_in import Embedding, EmbeddingBag
-from tbegen.nn.holders import TablePart
+from tbegen.nn.holders import SparseTablePart, TablePart
 from tbegen.runtime import replication, torch_private
 
 
@@ -34,8 +34,11 @@ def _on_registration(parent: Module, name: str, model: Module | None) -> None:
 
 
 def _has_tables(model: Module) -> bool:
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    return any(kind.__module__.startswith("tbegen.") for kind in kinds)
+    return any(map(_is_ours, model.modules()))
+
+
+def _is_ours(module: Module) -> bool:
+    return any(kind.__module__.startswith("tbegen.") for kind in type(module).__mro__)
 
 
 def _devices(wrapper: DataParallel[Module]) -> int:
@@ -49,7 +52,7 @@ def _ranks(ddp: DistributedDataParallel) -> int:
 def _prepare_ddp(ddp: DistributedDataParallel, model: Module) -> None:
     if torch_private.has_python_reducer(ddp):
         replication.watch(ddp, _ranks)
-    fused = {part.weight for part in model.modules() if _is_fused(part)}
+    fused = {m.weight for m in model.modules() if isinstance(m, TablePart) and m.is_fused}
     for weight in fused:
         torch_private.exempt_from_ddp_casts(weight)
     if fused and _ranks(ddp) > 1:
@@ -61,17 +64,15 @@ def _prepare_ddp(ddp: DistributedDataParallel, model: Module) -> None:
     torch_private.choose_reduced(ddp, functools.partial(_take_tables, ddp, fused))
 
 
-def _is_fused(module: Module) -> bool:
-    return isinstance(module, TablePart) and module.is_fused
-
-
 def _take_tables(
     ddp: DistributedDataParallel, fused: set[Tensor], parameters: list[Tensor]
 ) -> list[Tensor]:
     """What is left for DDP to reduce. It would keep a bucket as large as each table."""
     is_usual = ddp.mixed_precision is None and not torch_private.has_python_reducer(ddp)
     tables = _lazy_tables(ddp) if is_usual else []
-    taken = {*fused, *tables}
+    # An empty parameter stands for fused tables, and gets no gradient either.
+    own = [p for m in ddp.module.modules() if _is_ours(m) for p in m.parameters(recurse=False)]
+    taken = {*fused, *tables, *(parameter for parameter in own if not parameter.numel())}
     others = [parameter for parameter in parameters if parameter not in taken]
     spare = None
     if not others or (tables and ddp.find_unused_parameters):
@@ -97,5 +98,6 @@ def _lazy_tables(ddp: DistributedDataParallel) -> list[Tensor]:
 
 
 def _gives_lazy_gradients(module: Module) -> bool:
-    is_ours = isinstance(module, Embedding | EmbeddingBag | TablePart)
-    return is_ours and not _is_fused(module) and not getattr(module, "sparse", False)
+    if isinstance(module, TablePart):
+        return not module.is_fused and not isinstance(module, SparseTablePart)
+    return isinstance(module, Embedding | EmbeddingBag) and not module.sparse

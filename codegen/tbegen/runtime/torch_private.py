@@ -92,15 +92,17 @@ def running_ddp_ranks() -> int:
 
 
 def running_fsdp2_ranks() -> int:
-    """Likewise. A root may have no parameters, and so no mesh, of its own."""
+    """Likewise. Only parameters have a mesh, so a model with none is taken to be on all ranks."""
+    if not (running := _running_fsdp2_states()):
+        return 0
     sizes = [
         group.mesh_info.mesh.size()
-        for running in _running_fsdp2_states()
-        for state in running._state_ctx.all_states
+        for each in running
+        for state in each._state_ctx.all_states
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         if group is not None
     ]
-    return max(sizes, default=0)
+    return max(sizes, default=torch.distributed.get_world_size())
 
 
 def abandon_forward() -> None:
