@@ -16,6 +16,7 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 NO_BACKWARD = -1
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 will_run = torch._C._will_engine_execute_node
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 # The public forms of these cost microseconds, which a small batch would feel.
 increment_versions = torch._C._increment_version
@@ -91,15 +92,17 @@ def running_ddp_ranks() -> int:
 
 
 def running_fsdp2_ranks() -> int:
-    """Likewise. A root may have no parameters, and so no mesh, of its own."""
+    """Likewise. Only parameters have a mesh, so a model with none is taken to be on all ranks."""
+    if not (running := _running_fsdp2_states()):
+        return 0
     sizes = [
         group.mesh_info.mesh.size()
-        for running in _running_fsdp2_states()
-        for state in running._state_ctx.all_states
+        for each in running
+        for state in each._state_ctx.all_states
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         if group is not None
     ]
-    return max(sizes, default=0)
+    return max(sizes, default=torch.distributed.get_world_size())
 
 
 def abandon_forward() -> None:
@@ -154,6 +157,37 @@ def exempt_from_ddp_casts(parameter: Any) -> None:
     parameter._ddp_ignored = True
 
 
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    """DDP runs such a parameter's optimizer itself, on its bucket."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+# The method in which DDP decides whether the coming backward is synchronised.
+DDP_AFTER_FORWARD = "_post_forward"
+
+
+def counts_joined_ranks(ddp: Any) -> bool:
+    """`Join` leaves its `divide_by_initial_world_size` here."""
+    return bool(getattr(ddp, "_divide_by_initial_world_size", True) or not ddp._join_config.enable)
+
+
+def has_reduced(ddp: Any) -> bool:
+    """False while DDP has some of a backward's gradients, and waits for the rest."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def reduce_as_unused(ddp: Any, spare: torch.Tensor) -> None:
+    """Make DDP reduce as if the model had used `spare` alone. Only a gradient sets it off."""
+    with torch.enable_grad():
+        output = spare * 0
+    ddp.reducer.prepare_for_backward([output])
+    torch.autograd.backward(output, torch.zeros_like(output))
+
+
 def choose_reduced(ddp: Any, choose: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> None:
     """Let `choose` change the parameters that a DDP under construction will reduce.
 
@@ -186,6 +220,12 @@ if torch.__version__ < "2.13":  # where that may answer True under torch.compile
 def is_fx_tracing() -> bool:
     """Under `symbolic_trace` or `make_fx`. The latter passes real tensors, which do not tell."""
     return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def reshaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A view that autograd takes for a new tensor, which a caller may change in place freely."""
+    result: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
+    return result
 
 
 def jagged_like(nested: Any, values: torch.Tensor) -> torch.Tensor:
@@ -225,18 +265,22 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 def outside_compiler(function: _Function) -> _Function:
     """`torch.compiler.disable`, which as a decorator would import the compiler with tbegen."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
-def allow_in_foreach(kind: type) -> None:
+def allow_in_foreach(kind: type[torch.Tensor]) -> None:
     """Or one such gradient would make torch's clipping take all the others one by one."""
     torch.utils._foreach_utils._foreach_supported_types.append(kind)
 
 
 def arguments_of(op: Any) -> tuple[list[str], set[str]]:
-    """The names of an ATen op's arguments, and of those that it writes or views."""
+    """The names of an op's arguments, and of those that it may write or view.
+
+    Only ATen's schemas can be trusted for that: those of collectives declare no writes.
+    """
     arguments = op._schema.arguments
-    return [each.name for each in arguments], {each.name for each in arguments if each.alias_info}
+    aliased = {each.name for each in arguments if each.alias_info or op.namespace != "aten"}
+    return [each.name for each in arguments], aliased
 
 
 def rows_of_sparse(coo: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
