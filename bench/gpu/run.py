@@ -5,8 +5,8 @@
     python bench/gpu/run.py --make-wheels WHEELS        beforehand, where pip has an index
     python bench/gpu/run.py -o DIR --rehearse           on the emulator, at small sizes
 
-DIR gets summary.md, log.txt, gpu.json and tuning.json, each as soon as it is known. The exit status
-is 1 if any job failed or ran out of time. This file imports only the standard library.
+DIR gets summary.md, log.txt, gpu.json, cache.json and tuning.json, each as soon as it is known. The
+exit status is 1 if any job failed or ran out of time. This file imports only the standard library.
 """
 
 import argparse
@@ -40,12 +40,18 @@ SPECS = {
     "tune": "optimizer: rowwise_adagrad\ndims: [64]\n",
 }
 SUMMARY, LOG, RESULTS, TUNING = "summary.md", "log.txt", "gpu.json", "tuning.json"
+CACHE = "cache.json"
 LOG_BYTES = 2**19
 """Of each job's output, half from its start and half from its end."""
 
 # Milliseconds a step on an H100: our target, and FBGEMM's in corelib/dynamicemb/benchmark of
 # NVIDIA's recsys-examples.
 PUBLISHED = {"published_sgd": (0.64, 0.96), "published_adam": (0.90, 1.35)}
+# The same behind a device cache, with Adam: our targets for a warm step, and for misses as a share
+# of the link's speed.
+WARM_STEP, LINK_SHARE = {"dense": 2.0, "int64": 2.5}, 0.7
+BYTES_A_ROW = 10 * 3 * 128 * 4
+"""Of cache.yaml's ten tables together."""
 
 Word = str | Path
 
@@ -74,15 +80,19 @@ def plan_stages(args: argparse.Namespace, scratch: Path) -> list[Stage]:
     bench = [*tbegen, "bench", "gpu", "--yaml_config", HERE / "cases.yaml"]
     bench += ["--baseline", args.baseline.absolute()] if args.baseline else []
     bench += ["--only", *args.cases] if args.cases else []
+    cache = [*tbegen, "bench", "cache", "--yaml_config", HERE / "cache.yaml"]
 
     machine: dict[str, Sequence[Word]] = {"doctor": [*tbegen, "doctor"]}
     sanitizers: dict[str, Sequence[Word]] = {}  # the emulator checks as it runs
     if args.rehearse:
         small = ["--backend", backend, "--max_rows", "200", "--max_batch_size", "4"]
         bench += [*small, "--device", "cpu", "--batches", "2", "--turns", "2"]
+        cache += [*small, "--device", "cpu", "--batches", "2"]
         tune += [*small, "--dry_run"]
         conformance += ["-k", "test_a_batch_without_ids"]
     else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        cache += ["--max_rows", str(memory // 4 // BYTES_A_ROW)]
         machine["nvidia-smi"] = ["nvidia-smi"]
         conformance += ["--numprocesses", str(max(1, len(os.sched_getaffinity(0)) * 3 // 4))]
         for tool in ("memcheck", "initcheck", "racecheck", "synccheck"):
@@ -97,6 +107,7 @@ def plan_stages(args: argparse.Namespace, scratch: Path) -> list[Stage]:
     return [
         Stage("build", 200 * slower, builds | machine),
         Stage("benchmark", 150 * slower, {"bench": [*bench, "--output", output / RESULTS]}),
+        Stage("cache", 300 * slower, {"bench": [*cache, "--output", output / CACHE]}),
         Stage("verify", 40 * slower, {"verify": verify}),
         Stage("conformance", 240 * slower, {"pytest": conformance}, {"OMP_NUM_THREADS": "2"}),
         # torch's allocator would hide an access that lands in a neighbouring tensor.
@@ -217,6 +228,23 @@ def figures(path: Path) -> list[str]:
     return lines + [f"- {' '.join(note.split()):.300}" for note in problems]
 
 
+def cache_figures(path: Path) -> list[str]:
+    """Beside the targets. What a cold step takes beyond a warm one is charged to its misses."""
+    results = json.loads(path.read_text()) if path.exists() else {"measurements": []}
+    found = {(m["case"], m["contender"], m["metric"]): m["p50"] for m in results["measurements"]}
+    lines = []
+    for kind, target in WARM_STEP.items():
+        warm, cold = (found.get((f"published {case}", kind, "step")) for case in ("warm", "cold"))
+        if warm and cold:
+            link = results["facts"]["link GB/s"]
+            speed = found["published cold", kind, "to device"] / max(cold - warm, 1e-3) / 1e6
+            lines.append(
+                f"- Cached, {kind} ids: a warm step takes {warm:.2f} ms (target {target}). Misses "
+                f"move at {speed / link:.0%} of the link's {link} GB/s (target {LINK_SHARE:.0%})."
+            )
+    return lines
+
+
 def package_of(module: str) -> str:
     return "pytest-xdist" if module == "xdist" else module
 
@@ -260,7 +288,7 @@ def run_all(args: argparse.Namespace, scratch: Path) -> int:
     stages = chosen(stages, args.stages) if args.stages else stages
 
     output.mkdir(parents=True, exist_ok=True)
-    for name in (LOG, RESULTS, TUNING):
+    for name in (LOG, RESULTS, CACHE, TUNING):
         (output / name).unlink(missing_ok=True)
     title = (
         "A rehearsal on the emulator, whose times mean nothing" if args.rehearse else "A GPU run"
@@ -278,7 +306,8 @@ def run_all(args: argparse.Namespace, scratch: Path) -> int:
         for job, outcome in (outcomes or {"": "needs a GPU"}).items():
             lines.append(f"| {stage.name} | {time.monotonic() - start:.0f} | {job} | {outcome} |")
             print(lines[-1], flush=True)
-        summary = "\n".join([f"# {title}", "", *figures(output / RESULTS), "", *lines, ""])
+        measured = [*figures(output / RESULTS), *cache_figures(output / CACHE)]
+        summary = "\n".join([f"# {title}", "", *measured, "", *lines, ""])
         (output / SUMMARY).write_text(summary)
     print("", summary, f"The results and the log are in {output}", sep="\n")
     return 0 if passed else 1
@@ -300,9 +329,9 @@ def argument_parser() -> argparse.ArgumentParser:
         "--stages",
         nargs="+",
         metavar="STAGE[:SECONDS]",
-        help="of build, benchmark, verify, conformance, sanitizer and tuner, in the order given",
+        help="of build, benchmark, cache, verify, conformance, sanitizer and tuner, in any order",
     )
-    parser.add_argument("--seconds", type=float, default=900, help="for all stages (default: 900)")
+    parser.add_argument("--seconds", type=float, default=1200, help="in all (default: 1200)")
     return parser
 
 

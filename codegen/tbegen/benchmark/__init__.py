@@ -14,6 +14,7 @@ from typing import Any
 BENCHMARKS = {
     "tbe": "time lookups and training steps beside FBGEMM and nn.EmbeddingBag",
     "gpu": "time steps, host time, graph replays and lookups on a GPU, beside FBGEMM",
+    "cache": "count the hits, bytes, launches and waits of a device cache, and time it on a GPU",
     "pipeline": "train a DLRM on several ranks, with ids routed and rows fetched ahead",
     "memory": "measure the extra memory of building tables and of training steps",
     "build": "time a rebuild after an edit to an optimizer",

@@ -49,7 +49,7 @@ def _amounts(values: Iterable[float]) -> tuple[float, ...]:
 
 @attrs.frozen
 class Measurement:
-    """Samples of one quantity. Less is better, unless the unit is a rate such as `rows/s`."""
+    """Samples of one quantity. Less is better, unless the unit is a rate such as `rows/s` or `%`."""
 
     case: str = attrs.field(validator=_is_text)
     contender: str = attrs.field(validator=_is_text)
@@ -65,7 +65,7 @@ class Measurement:
 
     @property
     def is_rate(self) -> bool:
-        return self.unit.endswith("/s")
+        return self.unit.endswith(("/s", "%"))
 
     @property
     def key(self) -> tuple[str, str, str]:

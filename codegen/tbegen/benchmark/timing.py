@@ -65,11 +65,19 @@ def no_collections() -> Iterator[None]:
 
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written in a second by a large `copy_`."""
+    return 2 * _copy_rate(torch.ones(COPY_BYTES // 4, device=device), device)
+
+
+def link_bandwidth(device: torch.device) -> float:
+    """Bytes that reach a GPU in a second from pinned host memory."""
+    return _copy_rate(torch.ones(COPY_BYTES // 4).pin_memory(), device)
+
+
+def _copy_rate(source: torch.Tensor, device: torch.device) -> float:
     clock = Clock(device)
-    source = torch.ones(COPY_BYTES // 4, device=device)
-    target = torch.zeros_like(source)
+    target = torch.zeros_like(source, device=device)
     marks = [clock.mark()]
     for _ in range(9):
-        target.copy_(source)
+        target.copy_(source, non_blocking=True)
         marks.append(clock.mark())
-    return 2e3 * source.nbytes / statistics.median(map(clock.milliseconds, marks, marks[1:]))
+    return 1e3 * source.nbytes / statistics.median(map(clock.milliseconds, marks, marks[1:]))
