@@ -94,7 +94,7 @@ def gradient_for(output, seed):
 
 def train(module, batch, seed=0):
     """One step. Returns the output, and the gradient of the weights if there is one."""
-    batch = on(module.split_embedding_weights()[0].device, batch)
+    batch = on(getattr(module, "current_device", "cpu"), batch)
     weights = batch.get("per_sample_weights")
     if weights is not None:
         weights.requires_grad_()

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from tbegen.compat.fbgemm import layout, saved_cache
-from tbegen.compat.fbgemm.enums import OptimType
+from tbegen.compat.fbgemm.enums import EmbeddingLocation, OptimType
 from tbegen.compat.fbgemm.flat import FlatTensors
 from tbegen.compat.fbgemm.layout import PLACES
 from tbegen.compat.fbgemm.recipe import Recipe
 from tbegen.nn.base import Load
+from tbegen.runtime.cache_layout import Placement
 
 # Saved for FBGEMM to load, and not needed back.
 _UNUSED = ("bounds_check_warning", "table_wise_cache_miss", "lxu_cache_weights")
@@ -34,7 +36,24 @@ def saved_names(flat: FlatTensors, recipe: Recipe) -> list[str]:
         "iter": noisy or counts or not timeless,
         "max_counter": counts and "row_counter" in flat.stores,
     }
+    # FBGEMM would refuse an empty one for its own cache, even with strict=False.
+    wanted["lxu_cache_weights"] = Placement.CACHED not in flat.placements
     return [name for name in flat.named if wanted.get(name, True)]
+
+
+def entries(flat: FlatTensors, recipe: Recipe) -> dict[str, Tensor]:
+    """FBGEMM keeps per-row state on the device wherever its table is, and expects it there."""
+    found = {name: flat.named[name].detach() for name in saved_names(flat, recipe)}
+    for name, split in flat.layouts.items():
+        if "uvm" in split.parts and len(split.whole.shapes[0]) == 1:
+            offsets, placements = found[f"{name}_offsets"], found[f"{name}_placements"]
+            found |= {
+                f"{name}_offsets": offsets.new_tensor(split.whole.offsets)[list(flat.features)],
+                f"{name}_placements": torch.full_like(placements, EmbeddingLocation.DEVICE),
+                f"{name}_dev": flat.joined(name).detach(),
+                f"{name}_uvm": torch.empty(0, dtype=split.whole.dtype, device=flat.device),
+            }
+    return found
 
 
 @attrs.frozen(eq=False)
@@ -52,12 +71,13 @@ class Checkpoint:
         for name in (*_OPTIONAL, "max_counter"):
             if name in self.saved:
                 flat.named[name].copy_(self.saved[name].reshape(1))
-        if "iter" not in self.saved and "prev_iter" in self.tables and len(flat.flat("prev_iter")):
-            flat.named["iter"].copy_(flat.flat("prev_iter").max())  # FBGEMM's counter modes omit it
+        is_stepless = "iter" not in self.saved and "prev_iter" in self.tables  # a counter mode's
+        if is_stepless and len(steps := flat.joined("prev_iter")):
+            flat.named["iter"].copy_(steps.max())
         if "weights" in self.tables:
             views = flat.views("weights")
             for table, ids, rows in self.cached:
-                views[table][ids.to(flat.device)] = rows.to(views[table])
+                views[table][ids.to(views[table].device)] = rows.to(views[table])
 
 
 def read(load: Load, left: Sequence[str], flat: FlatTensors, recipe: Recipe) -> Checkpoint | None:
@@ -95,7 +115,7 @@ def _tables_in(saved: Mapping[str, Any], flat: FlatTensors) -> dict[str, Sequenc
         if name in saved and saved[name].numel() != 1:
             raise ValueError(f"{name} has shape {list(saved[name].shape)}, not [1]")
     return {
-        name: layout.saved_tables(saved, name, laid, flat.features)
-        for name, laid in (flat.layouts.items() if flat.is_fused else ())
+        name: layout.saved_tables(saved, name, split.whole, flat.features)
+        for name, split in (flat.layouts.items() if flat.is_fused else ())
         if all(f"{name}_{part}" in saved for part in (*PLACES, "offsets", "placements"))
     }

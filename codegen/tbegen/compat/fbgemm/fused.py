@@ -16,6 +16,7 @@ from tbegen.compat.fbgemm.layout import PLACES
 from tbegen.compat.fbgemm.lookups import FusedLookups, Options, SparseLookups
 from tbegen.compat.fbgemm.optimizing import Hyperparameters
 from tbegen.compat.fbgemm.recipe import OptimizerArgs
+from tbegen.compat.managed import allocate_on_host
 from tbegen.compiler import Plan
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
@@ -120,7 +121,7 @@ class FusedTables(SplitTables):
         self._hyperparameters.passed_step = None
 
     def split_embedding_weights(self) -> list[Tensor]:
-        return self._flat.layouts["weights"].views(getattr(self, f"weights_{self._flat.place}"))
+        return self._flat.layouts["weights"].views(lambda place: getattr(self, f"weights_{place}"))
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, a live view of each state. Empty if the optimizer keeps none."""
@@ -177,7 +178,7 @@ class FusedTables(SplitTables):
             whole_number("one of logical_table_ids", feature, 0, len(self.feature_table_map) - 1)
             whole_number("one of buffer_ids", part, 0, len(ends) - 2)
             table = self.feature_table_map[feature]
-            ids = pruned_indices[ends[part] : ends[part + 1]].to(self.current_device).long()
+            ids = pruned_indices[ends[part] : ends[part + 1]].long()
             if ((ids < 0) | (ids >= self._tables[table].rows)).any():
                 raise IndexError(
                     f"slice {part} of pruned_indices has an id out of range for table {table}, "
@@ -186,7 +187,7 @@ class FusedTables(SplitTables):
             chosen.append((table, ids))
         for views in (self._flat.views("weights"), self._flat.views("momentum1")):
             for table, ids in chosen:
-                views[table].index_fill_(0, ids, 0)
+                views[table].index_fill_(0, ids.to(views[table].device), 0)
 
     def ema_inplace(self, emainplace_mode: Mapping[str, float]) -> None:
         passes.average_halves(self.split_embedding_weights(), emainplace_mode, int(self.iter))
@@ -196,9 +197,10 @@ class FusedTables(SplitTables):
         passes.average_and_swap(weights, shadows, ensemble_mode, int(self.iter))
 
     def flush(self) -> None:
-        """Wait for pending work, and raise its errors."""
+        """Wait for pending work, raise its errors, and write the cache's changed rows back."""
         if isinstance(self._lookups, FusedLookups):
             self._lookups.group.wait()
+            self._lookups.group.follow()
 
     def _require_optimizer(self, method: str) -> None:
         if not self._flat.is_fused:
@@ -245,8 +247,8 @@ class FusedTables(SplitTables):
     ) -> None:
         self.flush()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in flat_checkpoint.saved_names(self._flat, self._hyperparameters.recipe):
-            destination[prefix + name] = self._flat.named[name].detach()
+        entries = flat_checkpoint.entries(self._flat, self._hyperparameters.recipe)
+        destination.update((prefix + name, tensor) for name, tensor in entries.items())
 
     @uninterrupted()
     def _load_from_state_dict(self, *args: Any) -> None:
@@ -269,6 +271,9 @@ class FusedTables(SplitTables):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name in self._flat.managed_names():
+            loaded = self._flat.named[name]
+            self._flat.named[name] = allocate_on_host(loaded.shape, loaded.dtype).copy_(loaded)
         for tensor in self._flat.named.values():
             memory.advise_huge_pages(tensor)
         self._bind(self._plan(self.current_device))

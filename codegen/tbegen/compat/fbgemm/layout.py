@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import torch
@@ -39,6 +39,39 @@ class Layout:
         flat = flat.detach().view(-1)
         pairs = zip(self.offsets, self.shapes, strict=True)
         return [flat[offset : offset + math.prod(shape)].view(shape) for offset, shape in pairs]
+
+
+@attrs.frozen
+class Split:
+    """One store's tables, over a flat tensor for each place that has any."""
+
+    places: Sequence[str]
+    """Each table's."""
+    parts: Mapping[str, Layout]
+    whole: Layout
+    """As they would lie in one place."""
+
+    @classmethod
+    def of(
+        cls,
+        shapes: Sequence[tuple[int, ...]],
+        places: Sequence[str],
+        dtype: torch.dtype,
+        aligned: bool,
+    ) -> "Split":
+        pairs = list(zip(shapes, places, strict=True))
+        own = {place: [shape for shape, at in pairs if at == place] for place in places}
+        parts = {place: Layout.of(each, dtype, aligned) for place, each in own.items()}
+        return cls(places, parts, Layout.of(shapes, dtype, aligned))
+
+    @property
+    def offsets(self) -> list[int]:
+        parts = {place: iter(part.offsets) for place, part in self.parts.items()}
+        return [next(parts[place]) for place in self.places]
+
+    def views(self, flat_in: Callable[[str], Tensor]) -> list[Tensor]:
+        parts = {place: iter(part.views(flat_in(place))) for place, part in self.parts.items()}
+        return [next(parts[place]) for place in self.places]
 
 
 def descriptions(tables: Sequence[Table], features: Sequence[int]) -> dict[str, Tensor]:

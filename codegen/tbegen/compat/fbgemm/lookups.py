@@ -6,7 +6,9 @@ import attrs
 import torch
 from torch import Tensor
 
+from tbegen.compat import managed
 from tbegen.compat.fbgemm import gradient_options
+from tbegen.compat.fbgemm.cache_counts import CacheCounts, CountedRows
 from tbegen.compat.fbgemm.enums import BoundsCheckMode
 from tbegen.compat.fbgemm.flat import FlatTensors
 from tbegen.compat.fbgemm.gradient_lookup import GradientLookup
@@ -24,6 +26,8 @@ class Options:
     writes_back: bool
     """Whether only the first occurrence of an id has a gradient."""
     first_feature_only: bool
+    cache_size: managed.CacheSize
+    cache_counts: CacheCounts
 
 
 def _guard(flat: FlatTensors, plan: Plan, backend: str, options: Options) -> Guard:
@@ -62,7 +66,13 @@ class FusedLookups:
         assert plan.signature.optimizer is not None
         self._flat, self._options, self._hyperparameters = flat, options, hyperparameters
         self.guard = _guard(flat, plan, backend, options)
-        self.group = TableGroup(plan, flat.storage(plan, self.guard.skipped), backend)
+        self.group: TableGroup = managed.group_for(
+            functools.partial(TableGroup, plan, flat.storage(plan, self.guard.skipped), backend),
+            flat.placements,
+            options.cache_size,
+            functools.partial(CountedRows, options.cache_counts),
+        )
+        flat.await_cache(self.group)
         self.follow = functools.partial(flat.follow, self.group)
         optimizer = FusedOptimizer(plan.signature.optimizer, hyperparameters.scaling.scaler)
         self._param_group = optimizer.param_groups[0]

@@ -95,7 +95,7 @@ class Hyperparameters:
         """What the coming update will multiply each id's row by, before its usual work."""
         step, values = flat.named["iter"] + 1, self.values
         kept = 1 - self.rate * values["weight_decay"]
-        last = flat.flat("prev_iter")[joint_ids]
+        last = (_last_steps_on_host if flat.managed_names() else _last_steps)(flat, joint_ids)
         left = formulas.missed_decay(last, step, kept, values["lower_bound"])
         return torch.where(step >= values["start_iter"], left, 1.0)
 
@@ -106,10 +106,19 @@ class Hyperparameters:
             return
         self.passed_step = step
         if self._counts:
-            maximum, counters = flat.named["max_counter"], flat.flat("row_counter")
+            maximum, counters = flat.named["max_counter"], flat.each("row_counter")
             passes.refresh_maximum(maximum, counters, self._period, step)
         elif self.recipe.kind == OptimType.EMAINPLACE_ROWWISE_ADAGRAD:
-            passes.average_halves(flat.views("weights"), self._averaging, step)
+            passes.average_halves(flat.each("weights"), self._averaging, step)
         else:
-            weights, shadows = flat.views("weights"), flat.views("momentum2")
+            weights, shadows = flat.each("weights"), flat.each("momentum2")
             passes.average_and_swap(weights, shadows, self._averaging, step)
+
+
+def _last_steps(flat: FlatTensors, joint_ids: Tensor) -> Tensor:
+    return flat.joined("prev_iter")[joint_ids]
+
+
+@uncompiled
+def _last_steps_on_host(flat: FlatTensors, joint_ids: Tensor) -> Tensor:
+    return _last_steps(flat, joint_ids.cpu()).to(joint_ids.device)

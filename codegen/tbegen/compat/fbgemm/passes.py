@@ -1,6 +1,6 @@
 """Work on whole tables that some of FBGEMM's optimizers do before the lookup of step `t`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -17,7 +17,7 @@ def schedule(definition: object, argument: str) -> dict[str, float]:
     return fields
 
 
-def average_halves(weights: Sequence[torch.Tensor], mode: Mapping[str, float], t: int) -> None:
+def average_halves(weights: Iterable[torch.Tensor], mode: Mapping[str, float], t: int) -> None:
     """Move the right half of every row towards its left half."""
     if t % int(mode["step_ema"]) == 0 and t >= int(mode["step_start"]):
         for weight in weights:
@@ -26,13 +26,15 @@ def average_halves(weights: Sequence[torch.Tensor], mode: Mapping[str, float], t
 
 
 def average_and_swap(
-    weights: Sequence[torch.Tensor],
-    shadows: Sequence[torch.Tensor],
+    weights: Iterable[torch.Tensor],
+    shadows: Iterable[torch.Tensor],
     mode: Mapping[str, float],
     t: int,
 ) -> None:
     """Average each table into its shadow, and now and then replace the table by the shadow."""
     averages, swaps = (t % int(mode[period]) == 0 for period in ("step_ema", "step_swap"))
+    if not (averages or swaps):
+        return
     kept = mode["step_ema_coef"] if t > int(mode["step_start"]) else 0.0
     for weight, shadow in zip(weights, shadows, strict=True):
         if averages:
@@ -43,6 +45,10 @@ def average_and_swap(
             shadow.zero_()
 
 
-def refresh_maximum(maximum: torch.Tensor, counters: torch.Tensor, period: int, t: int) -> None:
-    if period > 0 and t % period == 0 and counters.numel():
-        maximum.copy_(counters.max() + 1)
+def refresh_maximum(
+    maximum: torch.Tensor, counters: Iterable[torch.Tensor], period: int, t: int
+) -> None:
+    if period > 0 and t % period == 0:
+        greatest = [each.max().to(maximum.device) for each in counters if each.numel()]
+        if greatest:
+            maximum.copy_(torch.stack(greatest).max() + 1)

@@ -16,7 +16,8 @@ from tbegen.compat.fbgemm import (
     recipe,
     shared_output,
 )
-from tbegen.compat.fbgemm.cacheless import Cacheless
+from tbegen.compat.fbgemm.cache_counts import CacheCounts
+from tbegen.compat.fbgemm.caching import CachingTables
 from tbegen.compat.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -28,13 +29,14 @@ from tbegen.compat.fbgemm.enums import (
     member_of,
 )
 from tbegen.compat.fbgemm.flat import FlatTensors, stores_of
-from tbegen.compat.fbgemm.fused import FusedTables
 from tbegen.compat.fbgemm.lookups import FusedLookups, Options
 from tbegen.compat.fbgemm.optimizing import Hyperparameters
 from tbegen.compat.fbgemm.sparse_type import SparseType
+from tbegen.compat.managed import CacheSize
 from tbegen.engine import Batch
 from tbegen.errors import SpecError
 from tbegen.runtime import make_batch
+from tbegen.runtime.cache_layout import Placement
 from tbegen.runtime.scaling import Scaling
 from tbegen.spec import Optimizer
 from tbegen.spec.optimizer import check_optimizer
@@ -43,11 +45,11 @@ from tbegen.spec.validation import require_choice
 _INTEGERS = (torch.int32, torch.int64)
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(FusedTables, Cacheless):
+class SplitTableBatchedEmbeddingBagsCodegen(CachingTables):
     """Looks up and pools rows of several tables, and trains them during backward.
 
     The arguments are FBGEMM's, in its order. `optimizer` may also be any `tbegen.Optimizer`.
-    Those that go unread here tune, or report on, a GPU cache and kernels that we do not have.
+    Those that go unread here tune, or report on, FBGEMM's own cache and kernels.
     """
 
     def __init__(
@@ -138,10 +140,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables, Cacheless):
         extra = extra_optimizer_config or definitions.UserEnabledConfigDefinition()
         self.use_rowwise_bias_correction = extra.use_rowwise_bias_correction
         self.use_writeback_bwd_prehook = extra.use_writeback_bwd_prehook
+        if not isinstance(optimizer, Optimizer | type):
+            optimizer = member_of(OptimType, optimizer, "optimizer")
+        is_fused = optimizer != OptimType.NONE
+        stays_whole = self.use_cpu or enforce_hbm or bool(preallocated_host_buffers) or not is_fused
+        wanted = placement.wanted(embedding_specs, stays_whole)
+        size = cache_load_factor, cache_sets, cache_reserved_memory
+        metrics = record_cache_metrics or definitions.RecordCacheMetrics(False, False)
         self._options = Options(
             BoundsCheckMode(self.bounds_check_mode_int),
             extra.use_writeback_bwd_prehook,
             getattr(extra, "writeback_first_feature_only", False),
+            CacheSize(*size) if Placement.CACHED in wanted else CacheSize(),
+            CacheCounts(len(self.feature_table_map), bool(gather_uvm_cache_stats), *metrics),
         )
         args = recipe.OptimizerArgs(
             stochastic_rounding=stochastic_rounding,
@@ -166,8 +177,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables, Cacheless):
             check_optimizer(optimizer)
             recipe.refuse_overrides(optimizer, learning_rate, args)
             learning_rate = getattr(optimizer, "lr", math.nan)
-        else:
-            optimizer = member_of(OptimType, optimizer, "optimizer")
         dtypes = recipe.state_dtypes(optimizer, optimizer_state_dtypes)
         is_ensemble = optimizer == OptimType.ENSEMBLE_ROWWISE_ADAGRAD
         ema = passes.schedule(
@@ -195,7 +204,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables, Cacheless):
             self.feature_table_map,
             stores_of(plan, dtypes["momentum2"] if is_ensemble else None),
             backend,
-            is_fused=optimizer != OptimType.NONE,
+            wanted,
+            is_fused=is_fused,
             use_cpu=self.use_cpu,
         )
         flat.allocate(device, preallocated_host_buffers or {})
@@ -329,7 +339,7 @@ def _uses_cpu(specs: Sequence[Sequence[Any]], cache_precision: object, precision
         )
     if EmbeddingLocation.MANAGED_CACHING in locations and cache_precision not in (None, precision):
         raise SpecError(
-            f"cache_precision is {cache_precision}, but there is no cache to hold rows in another "
-            "precision; leave it out, or set weights_precision to it"
+            f"cache_precision is {cache_precision}, but the cache holds rows as their tables "
+            "do; leave it out, or set weights_precision to it"
         )
     return ComputeDevice.CPU in devices
