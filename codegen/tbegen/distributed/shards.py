@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tbegen.compiler import Plan
 from tbegen.distributed.agreement import raise_everywhere
-from tbegen.engine import Batch, Lookup, Step, Storage
+from tbegen.engine import Batch, Engine, Lookup, Step, Storage
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import FusedLookup, TableGroup, memory, torch_private
 from tbegen.runtime.scaling import Scaling, is_float16_autocast
@@ -108,8 +108,15 @@ class JointStep:
 class ShardGroup(TableGroup):
     """A group whose updates, and their errors, go through a `JointStep`."""
 
-    def __init__(self, plan: Plan, storage: Storage, backend: str, joint: JointStep) -> None:
-        super().__init__(plan, storage, backend)
+    def __init__(
+        self,
+        plan: Plan,
+        storage: Storage,
+        backend: str,
+        joint: JointStep,
+        rows: Callable[[], Engine] | None = None,
+    ) -> None:
+        super().__init__(plan, storage, backend, rows)
         self.joint = joint
 
     def fused(

@@ -1,6 +1,7 @@
 """TorchRec's per-rank lookups, with generated kernels in the place of FBGEMM's."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -20,11 +21,15 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from tbegen import compiler
+from tbegen.compat import managed
 from tbegen.compat.torchrec.optimizer import EmbModule, ShardOptimizer
-from tbegen.compat.torchrec.plans import DTYPES
+from tbegen.compat.torchrec.plans import DTYPES, KERNELS
 from tbegen.distributed.shards import JointStep, ShardGroup
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import make_batch, memory, new_storage
+from tbegen.runtime.awaited import await_host
+from tbegen.runtime.cache_binding import host_tensors
+from tbegen.runtime.cache_layout import Placement
 from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Signature, Table
 
@@ -51,8 +56,14 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
         tables = [
             Table(t.local_rows, t.local_cols, _shard_name(t)) for t in config.embedding_tables
         ]
-        weights, parameters = _allocate(config.embedding_tables, signature.dtype, device)
-        states = [memory.new_state(plan.states, signature.optimizer, t, device) for t in tables]
+        has_host = signature.targets != ("cpu",) and device.type != "meta"
+        placements = [
+            KERNELS[t.compute_kernel.value] if has_host else Placement.DEVICE
+            for t in config.embedding_tables
+        ]
+        homes = [device if each is Placement.DEVICE else None for each in placements]
+        weights, parameters = _allocate(config.embedding_tables, signature.dtype, homes)
+        states = [_new_state(plan, *pair) for pair in zip(tables, homes, strict=True)]
         self._pools = pooling != "none"
         storage = new_storage(
             tables,
@@ -63,7 +74,16 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
             seed=settings.seed,
             row_ids=self._row_offset,
         )
-        group = ShardGroup(plan, storage, settings.backend, settings.joint)
+        group: ShardGroup = managed.group_for(
+            functools.partial(ShardGroup, plan, storage, settings.backend, settings.joint),
+            placements,
+            _cache_size(config) if Placement.CACHED in placements else managed.CacheSize(),
+        )
+        for tensor in host_tensors(storage, placements):
+            await_host(group, tensor)
+        for shard, home in zip(config.embedding_tables, homes, strict=True):
+            if home is None:
+                await_host(group, parameters[shard.name])
         assert signature.optimizer is not None
         self._shards = EmbModule(
             group, FusedOptimizer(signature.optimizer, settings.joint.scaling().scaler)
@@ -106,6 +126,7 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
 
     def flush(self) -> None:
         self._shards.group.wait()
+        self._shards.group.follow()
 
     def purge(self) -> None:
         """Runs before a state dict is loaded, over which no pending update may write."""
@@ -169,6 +190,10 @@ class UnpooledLookup(_Lookup, GroupedEmbeddingsLookup):  # type: ignore[misc]
     def _create_embedding_kernel(
         self, config: GroupedEmbeddingConfig, pg: Any, device: Any, *_: Any
     ) -> UnpooledKernel:
+        if any(
+            KERNELS[t.compute_kernel.value] is Placement.CACHED for t in config.embedding_tables
+        ):
+            self._need_prefetch = True
         return UnpooledKernel(self._settings, config, pg, device)
 
 
@@ -182,6 +207,13 @@ def _options(config: GroupedEmbeddingConfig) -> dict[str, Any]:
     return options
 
 
+def _cache_size(config: GroupedEmbeddingConfig) -> managed.CacheSize:
+    """TorchRec has put the plan's `CacheParams` here, with the tables' load factors averaged."""
+    given = config.fused_params or {}
+    names = ("load_factor", "reserved_memory")
+    return managed.CacheSize(**{n: given[f"cache_{n}"] for n in names if f"cache_{n}" in given})
+
+
 def _shard_name(shard: ShardedEmbeddingTable) -> str:
     """Rounding noise follows the name, so a table's column shards each need their own."""
     if shard.local_cols == shard.embedding_dim:
@@ -190,15 +222,35 @@ def _shard_name(shard: ShardedEmbeddingTable) -> str:
     return f"{shard.name}[:, {first}:{first + shard.local_cols}]"
 
 
+def _empty(shape: Sequence[int], dtype: torch.dtype, home: torch.device | None) -> torch.Tensor:
+    """A `home` of None is host memory that the device reaches."""
+    return memory.allocate(shape, dtype, home) if home else managed.allocate_on_host(shape, dtype)
+
+
+def _new_state(
+    plan: compiler.Plan, table: Table, home: torch.device | None
+) -> dict[str, torch.Tensor]:
+    return {
+        name: _empty(state.shape(table.rows, table.dim), state.dtype, home).fill_(
+            state.initial_value(plan.signature.optimizer)
+        )
+        for name, state in plan.states.items()
+    }
+
+
 def _allocate(
-    shards: list[ShardedEmbeddingTable], dtype: torch.dtype, device: torch.device
-) -> tuple[list[torch.Tensor], dict[str, TableBatchedEmbeddingSlice]]:
+    shards: list[ShardedEmbeddingTable], dtype: torch.dtype, homes: Sequence[torch.device | None]
+) -> tuple[list[torch.Tensor], dict[str, torch.nn.Parameter]]:
     """Each shard's weights, and for each table one parameter that stacks its local shards."""
     parameters, parts = {}, {}
-    for name in dict.fromkeys(shard.name for shard in shards):
+    for name, home in {shard.name: home for shard, home in zip(shards, homes, strict=True)}.items():
         own = [shard for shard in shards if shard.name == name]
         rows, width = [shard.local_rows for shard in own], own[0].local_cols
-        flat = memory.allocate([sum(rows) * width], dtype, device)
-        parameters[name] = TableBatchedEmbeddingSlice(flat, 0, len(flat), sum(rows), width)
-        parts[name] = iter(flat.view(sum(rows), width).split(rows))
+        flat = _empty([sum(rows) * width], dtype, home)
+        stacked = flat.view(sum(rows), width)
+        if home:
+            parameters[name] = TableBatchedEmbeddingSlice(flat, 0, len(flat), sum(rows), width)
+        else:  # TorchRec's class cannot be made to wait for a cache
+            parameters[name] = torch.nn.Parameter(stacked, requires_grad=False)
+        parts[name] = iter(stacked.split(rows))
     return [next(parts[shard.name]) for shard in shards], parameters

@@ -1,6 +1,6 @@
 """Presents a tbegen optimizer and its state as TorchRec's fused optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig
 
+from tbegen.compat import managed
 from tbegen.compiler import Plan
 from tbegen.distributed.shards import ShardGroup
 from tbegen.errors import SpecError
 from tbegen.nn.param_groups import FusedOptimizer
+from tbegen.runtime import make_batch
 
 _FIRST_STATE = "momentum1"  # TorchRec's name for it, whatever the optimizer's is
 _NO_RATE = 1.0  # what an optimizer without `lr` shows, since TorchRec needs a number
@@ -28,6 +30,18 @@ class EmbModule:
     def split_embedding_weights(self) -> list[torch.Tensor]:
         self.group.wait()
         return list(self.group.storage.weights)
+
+    def prefetch(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        forward_stream: object = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """The cache orders streams itself."""
+        if rows := managed.rows_of(self.group):
+            features, sizes = self.group.storage.feature_table_map, batch_size_per_feature_per_rank
+            rows.prefetch(make_batch(indices, offsets, None, sizes, len(features), indices.device))
 
     def get_learning_rate(self) -> Any:
         return self.optimizer.param_groups[0].get("lr", _NO_RATE)

@@ -1,5 +1,6 @@
 """Which TorchRec sharding plans generated kernels can serve."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -8,8 +9,14 @@ from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingE
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig, DataType
 
 from tbegen.errors import SpecError
+from tbegen.runtime.cache_layout import Placement
 
 DTYPES = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
+KERNELS = {
+    "fused": Placement.DEVICE,
+    "fused_uvm": Placement.HOST,
+    "fused_uvm_caching": Placement.CACHED,
+}
 
 
 def check_plan(
@@ -47,8 +54,19 @@ def check_plan(
 
 def shard_widths(plan: Mapping[str, ParameterSharding]) -> list[int]:
     """The widths on all ranks, so that all of them need the same library."""
-    specs = (entry.sharding_spec for entry in plan.values() if entry.compute_kernel == "fused")
+    specs = (entry.sharding_spec for entry in plan.values() if entry.compute_kernel in KERNELS)
     return [shard.shard_sizes[1] for spec in specs for shard in spec.shards]
+
+
+def with_host_shards(plan: Mapping[str, ParameterSharding]) -> dict[str, ParameterSharding]:
+    """A ShardedTensor checks each shard's device, and ours in host memory are CPU tensors."""
+    result = dict(plan)
+    for name, entry in plan.items():
+        if KERNELS.get(entry.compute_kernel, Placement.DEVICE) is not Placement.DEVICE:
+            result[name] = entry = copy.deepcopy(entry)
+            for shard in entry.sharding_spec.shards:
+                shard.placement = type(shard.placement)(f"rank:{shard.placement.rank()}/cpu")
+    return result
 
 
 def _problem(
@@ -56,15 +74,22 @@ def _problem(
 ) -> str | None:
     if entry.sharding_type not in sharding_types:
         return f"its sharding type is {entry.sharding_type!r}; use one of {list(sharding_types)}"
-    if entry.compute_kernel != "fused":
+    if entry.compute_kernel not in KERNELS:
         return (
             f"its compute kernel is {entry.compute_kernel!r}, which is TorchRec's own; set "
-            "compute_kernel='fused' in its entry of the plan, or let the planner choose"
+            f"compute_kernel in its entry of the plan to one of {list(KERNELS)}, or let the "
+            "planner choose"
         )
     if config.data_type not in DTYPES:
         return f"its data type is {config.data_type}; use FP32, FP16 or BF16"
     if entry.output_dtype is not None and entry.output_dtype not in DTYPES:
         return f"its output_dtype is {entry.output_dtype}; use FP32, FP16 or BF16"
+    precision = entry.cache_params and entry.cache_params.precision
+    if KERNELS[entry.compute_kernel] is Placement.CACHED and precision not in (
+        None,
+        config.data_type,
+    ):
+        return f"its cache's precision is {precision}, unlike the table's; leave that out"
     if entry.bounds_check_mode is not None and "FATAL" not in entry.bounds_check_mode.name:
         return "its plan asks that bad ids be let through; leave bounds_check_mode out"
     for option in ("use_virtual_table", "enable_embedding_update", "stash_weights"):

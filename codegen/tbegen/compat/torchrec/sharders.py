@@ -58,7 +58,8 @@ class _Sharder:
         return list(self._SHARDING_TYPES)
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        return ["fused"] if sharding_type in self._SHARDING_TYPES else []
+        kernels = list(plans.KERNELS) if compute_device_type == "cuda" else ["fused"]
+        return kernels if sharding_type in self._SHARDING_TYPES else []
 
     def shard(
         self,
@@ -73,7 +74,7 @@ class _Sharder:
         return self._sharded(
             self._settings_for(configs, parameters, params, env, device),
             module,
-            params,
+            params if device.type == "meta" else plans.with_host_shards(params),
             env,
             device=device,
             qcomm_codecs_registry=self.qcomm_codecs_registry,
