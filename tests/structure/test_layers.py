@@ -23,7 +23,7 @@ ALLOWED = {("spec/class_finder.py", "tbegen.optim")}
 PEERS = {"fbgemm_gpu", "torchrec", "megatron", "megatron_fsdp"}
 USERS_OF_PEERS = ("compat/torchrec/", "benchmark/")
 
-TORCH_FREE = ("common", "cpu", "cuda", "kv")
+TORCH_FREE = ("common", "cpu", "cuda", "kv", "cache")
 TORCH_INCLUDE = re.compile(r'\s*#\s*include\s*[<"](\.\./)*((torch|ATen|c10|pybind11)/|Python\.h)')
 
 
@@ -64,6 +64,8 @@ def misplaced_imports(source):
 def torch_includes(csrc):
     for folder in TORCH_FREE:
         for path in sorted(filter(Path.is_file, (csrc / folder).rglob("*"))):
+            if path.parent.name == "torch":  # a folder's own ops
+                continue
             for number, line in enumerate(path.read_text().splitlines(), 1):
                 if TORCH_INCLUDE.match(line):
                     yield f"{path.relative_to(csrc)}:{number}"

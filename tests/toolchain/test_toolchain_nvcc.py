@@ -15,6 +15,8 @@ from tbegen.optim import LAMB, SGD, Adam, RowwiseAdagrad
 from tbegen.toolchain import build
 from tbegen.toolchain.cache import Cache
 from tbegen.toolchain.report import kernel_usage
+from tbegen.toolchain.runner import LOG
+from tbegen.toolchain.standalone import build_device_cache
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100")
 DIMS = (4, 17, 128, 1028, 4100)
@@ -126,6 +128,19 @@ def test_common_widths_fit_in_64_registers(optimizer, pooling):
     usages = [u for u in kernel_usage(built.log()) if re.match("pool_bags|update_rows", u.kernel)]
     assert len(usages) == 2 * len(ARCHITECTURES)
     assert [u for u in usages if u.registers > 64 or u.spill_stores or u.stack] == []
+
+
+@pytest.mark.nvcc
+def test_the_device_cache_compiles_and_moves_records_128_bits_at_a_time():
+    built = build_device_cache("cuda")
+    log = (built.folder / LOG).read_text()
+    usages = kernel_usage(log)
+    assert {usage.architecture for usage in usages} == set(ARCHITECTURES)
+    assert [u for u in usages if u.registers > 64 or u.spill_stores or u.stack] == []
+    assert "warning" not in log
+    movers = [ptx for key, ptx in kernels_in(built.artifact).items() if "shift_records" in key[1]]
+    assert len(movers) == len(ARCHITECTURES)
+    assert all(re.search(r"\bld[.\w:]*\.(v4\.[bu]32|v2\.[bu]64)\b", ptx) for ptx in movers)
 
 
 @pytest.mark.nvcc

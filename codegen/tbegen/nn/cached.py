@@ -1,5 +1,6 @@
 """Where a module with `device_cache_bytes` keeps its tables. See docs/device-cache.md."""
 
+import mmap
 import weakref
 from collections.abc import Sequence
 
@@ -16,6 +17,9 @@ from tbegen.runtime.cache_binding import fields_of, host_tensors
 from tbegen.runtime.cache_layout import Layout, Placement
 from tbegen.spec import Optimizer, Table
 from tbegen.spec.validation import whole_number
+
+_ON_OWN_PAGES = 64 << 20
+"""From this size on, malloc maps each block by itself."""
 
 
 def checked_budget(
@@ -71,12 +75,24 @@ def at_home(storage: Storage, layout: Layout) -> Storage:
     def usable(tensor: Tensor) -> Tensor:
         if tensor not in homes:
             return tensor
+        home = homes[tensor]
         if tensor.is_inference():  # it would have no version counter
-            return memory.allocate(tensor.shape, tensor.dtype, homes[tensor]).copy_(tensor)
-        return memory.adopted(tensor, tensor.dtype, homes[tensor])
+            tensor = memory.allocate(tensor.shape, tensor.dtype, home).copy_(tensor)
+        tensor = memory.adopted(tensor, tensor.dtype, home)
+        if tensor.is_cpu and _shares_pages(tensor):
+            pages = torch.frombuffer(
+                mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=tensor.dtype
+            )
+            tensor.data = pages.view(tensor.shape).copy_(tensor)
+        return tensor
 
     with torch.inference_mode(False), torch.no_grad():
         return storage.map(usable)
+
+
+def _shares_pages(tensor: Tensor) -> bool:
+    """CUDA pins whole pages, and refuses those that it has pinned already."""
+    return 0 < tensor.nbytes < _ON_OWN_PAGES and tensor.data_ptr() % mmap.PAGESIZE != 0
 
 
 def group_for(plan: Plan, storage: Storage, backend: str, layout: Layout | None) -> TableGroup:

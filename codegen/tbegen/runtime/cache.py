@@ -73,6 +73,9 @@ class CachedRows:
         self._was_captured = False
         """From then on, a replay may run a step at any time."""
         self._latest: _Latest | None = None
+        self._open_lookups = 0
+        """The training lookups since the last update."""
+        self._refusal: str | None = None
         self._is_ahead = False
         """Whether a prefetch has been issued since the last lookup."""
         self._deferred: collections.deque[Batch] = collections.deque()
@@ -86,7 +89,7 @@ class CachedRows:
     def sample_weight_gradient(self, batch: Batch, grad: Tensor) -> Tensor:
         with self._lock:
             latest = self._still_latest(self._begin())
-            if latest and all(map(_is_same, latest.batch[:2], batch[:2])):
+            if latest and self._open_lookups == 1 and _is_same(latest.batch, batch):
                 slots = latest.translation.slots
             else:
                 slots = self._translate([batch], _Purpose.UPDATE, is_silent=True).slots
@@ -95,7 +98,7 @@ class CachedRows:
     def update(self, lookups: Sequence[Lookup], step: Step) -> None:
         with self._lock:
             latest = self._still_latest(self._begin())
-            self._latest = None
+            self._latest, self._open_lookups = None, 0
             ticket = lookups[0].ticket if len(lookups) == 1 and not lookups[0].features else 0
             if latest and latest.ticket == ticket:
                 slots, tables, refused = latest.translation
@@ -112,19 +115,13 @@ class CachedRows:
                 lookup._replace(batch=lookup.batch._replace(indices=part), ticket=ticket)
                 for lookup, part in zip(lookups, parts, strict=True)
             ]
-            torch_private.increment_versions(self._hosts)  # for autograd, if it has saved one
-            self._versions = self._host_versions()
-            bound = self._bound
-            call(
-                bound.ops.dense_mark,
-                bound.handle,
-                slots,
-                tables,
-                refused,
-                step.skip,
-                [*step.frozen],
-            )
-            bound.engine.update(slotted, step._replace(skip=refused))
+            bound, frozen = self._bound, list(step.frozen)
+            call(bound.ops.dense_mark, bound.handle, slots, tables, refused, step.skip, frozen)
+            try:
+                torch_private.increment_versions(self._hosts)  # for autograd, if it has saved one
+                bound.engine.update(slotted, step._replace(skip=refused))
+            finally:
+                self._versions = self._host_versions()
 
     def prefetch(self, batch: Batch) -> None:
         """Start to bring in a coming batch's rows. It changes no value, and judges no id."""
@@ -138,9 +135,11 @@ class CachedRows:
             self._issue(len(self._deferred) - (_MOST_DEFERRED if waits else 0))
 
     def stats(self) -> dict[str, int]:
-        """Waits for the device."""
+        """Waits for the device, and for every prefetch."""
         with self._lock:
-            self._issue(len(self._deferred))
+            if self._deferred:
+                self._begin()
+                self._issue(len(self._deferred))
             return dict(zip(STATS, self._counts(), strict=True))
 
     def follow(self) -> None:
@@ -150,19 +149,16 @@ class CachedRows:
                 self._settle(True)
 
     def wait(self) -> None:
+        """Raises one error at a time, and a bad batch's before a refused row's."""
         with self._lock:
-            self._issue(len(self._deferred))
             bound, needs = self._bound, []
             try:
+                needs = call(bound.ops.dense_wait, bound.handle)
+            finally:
                 try:
-                    needs = call(bound.ops.dense_wait, bound.handle)
-                finally:
-                    bound.engine.wait()  # malformed offsets come first: they make ids look bad
-            except FloatingPointError as error:
-                if isinstance(error.__context__, IndexError):
-                    raise error.__context__ from error
-                if not any(needs):
-                    raise
+                    bound.engine.wait()  # malformed offsets win: they make good ids look bad
+                except FloatingPointError as error:
+                    self._refusal = self._refusal or str(error)
             if any(needs):
                 size = self.layout.budget_for(dict(zip(self.layout.slots, needs, strict=True)))
                 raise SpecError(
@@ -170,15 +166,21 @@ class CachedRows:
                     "that found no room read as zeros, and its update is dropped; use a smaller "
                     f"batch, or a cache of at least {size} bytes"
                 )
+            refusal, self._refusal = self._refusal, None
+            if refusal:
+                raise FloatingPointError(refusal)
 
     def _read(self, batch: Batch, ticket: int, run: Callable[[Batch], _Result]) -> _Result:
         with self._lock:
             place = self._begin(raises=True)
-            matches = [_is_same(batch.indices, each.indices) for each in self._deferred]
+            matches = [_is_same(batch, each) for each in self._deferred]
             self._issue(matches.index(True) + 1 if True in matches else 0)
             translation = self._translate([batch], _Purpose.LOOKUP)
             result = run(batch._replace(indices=translation.slots))
-            self._latest = _Latest(batch, ticket, translation, place) if ticket else None
+            if ticket:
+                ids = batch._replace(per_sample_weights=None)
+                self._latest = _Latest(ids, ticket, translation, place)
+                self._open_lookups += 1
             self._is_ahead = False
             if not place[0]:
                 self._issue(1)
@@ -195,7 +197,7 @@ class CachedRows:
         if place[0]:
             self._was_captured = True
             self._deferred.clear()
-        elif has_fault and raises:
+        elif raises and (has_fault or self._refusal):
             self.wait()
         self._is_busy = True
         return place
@@ -233,10 +235,8 @@ class CachedRows:
         """Start the first prefetches."""
         for _ in range(min(count, len(self._deferred))):
             batch = self._deferred.popleft()
-            if (
-                batch.indices.is_cuda and not self._was_captured
-            ):  # it may have come on another stream
-                for tensor in batch[:2]:
+            if batch.indices.is_cuda and not self._was_captured:
+                for tensor in batch[:2]:  # which may have come on another stream
                     tensor.record_stream(torch.cuda.current_stream(tensor.device))
             self._is_busy = self._is_ahead = True
             self._translate([batch], _Purpose.PREFETCH)
@@ -274,9 +274,10 @@ class CachedRows:
             return list(map(Tensor.data_ptr, self._hosts))
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
-    return (one.data_ptr(), one.shape, one.stride()) == (
-        other.data_ptr(),
-        other.shape,
-        other.stride(),
-    )
+def _is_same(one: Batch, other: Batch) -> bool:
+    """Whether their ids and offsets are the same memory."""
+
+    def identity(batch: Batch) -> list[object]:
+        return [*batch.batch_sizes, *((t.data_ptr(), t.shape, t.stride()) for t in batch[:2])]
+
+    return identity(one) == identity(other)
