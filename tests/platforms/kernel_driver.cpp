@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "cpu/lookup.h"
+#include "cpu/norms.h"
 #include "cpu/threads.h"
 #include "cpu/update.h"
 
@@ -84,22 +85,41 @@ int main(int, char** arguments) {
   }
   for (Segment& segment : batch.segments) segment.value_stride = columns;
   batch.value_count = batch_size * columns;
-  batch.sample_weights = File<float>("sample_weights").data;
+  if (library.pooling == Pooling::kMax) {
+    batch.winners = File<int32_t>("winners").data;
+  } else {
+    batch.sample_weights = File<float>("sample_weights").data;
+  }
 
   const std::vector<std::string> names;
   const cpu::Context context{library, *kernels, tables, names};
   batch.values = File<char>("output").data;
   cpu::run_forward(context, batch);
-  if (!library.has_optimizer) return 0;
+  if (library.formats) return 0;
 
   batch.values = File<char>("grad").data;
-  cpu::run_sample_weight_gradient(context, batch, File<float>("sample_weights_grad").data);
   const Clock clock{nullptr, nullptr, 1, std::stoll(arguments[1])};
   Step step{{batch}, {}, std::vector<bool>(tables.size()), clock};
-  const File<double> hyperparameters("hyperparameters");
-  for (int i = 0; i < hyperparameters.count; ++i) {
-    step.hyperparameters.push_back({hyperparameters.data[i], nullptr, Dtype::kOther});
-  }
   cpu::Workspace workspace;
-  cpu::run_update(context, step, workspace);
+  if (library.has_optimizer) {
+    cpu::run_sample_weight_gradient(context, batch, File<float>("sample_weights_grad").data);
+    const File<double> hyperparameters("hyperparameters");
+    for (int i = 0; i < hyperparameters.count; ++i) {
+      step.hyperparameters.push_back({hyperparameters.data[i], nullptr, Dtype::kOther});
+    }
+  } else {
+    const File<double> orders("orders");
+    float* const norms = File<float>("norms").data;
+    for (int i = 0; i < orders.count; ++i) {
+      cpu::run_norms(context, step, workspace, orders.data[i], norms + i * tables.size());
+    }
+    step.scales = File<float>("scale").data;
+    step.rules = kSkipZeroRows | kRefuseNonFinite;
+  }
+  try {
+    cpu::run_update(context, step, workspace);
+  } catch (const std::runtime_error&) {
+    if (library.has_optimizer) throw;
+    *File<int32_t>("refusals").data += 1;
+  }
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import attrs
 import pytest
 import torch
+from torch.nn.functional import embedding_bag
 
 import tbegen
 from tbegen import compiler, resources
@@ -140,6 +141,34 @@ def test_a_training_step(run, dtype, output_dtype):
     arrays["hyperparameters"] = torch.tensor(values, dtype=torch.float64)
     arguments = [int(module.state_dict()["seed"]), *(name_hash(table.name) for table in tables)]
     assert_agrees(run(module.signature, arrays, arguments), results | stored_arrays(module))
+
+
+def test_max_pooling_with_norms_and_the_rules_on_rows(run):
+    """A library without an optimizer adds the gradient to its tables."""
+    tables = [tbegen.Table(5, 3), tbegen.Table(5000, 37), tbegen.Table(900, 270)]
+    weights = [eighths((table.rows, table.dim)).requires_grad_() for table in tables]
+    batch, outputs = draw_batch(tables), []
+    for weight, ends in zip(weights, batch["offsets"].unfold(0, 1201, 1200), strict=True):
+        ids = batch["indices"][ends[0] : ends[-1]]
+        outputs.append(embedding_bag(ids, weight, ends[:-1] - ends[0], mode="max"))
+    output = torch.cat(outputs, 1)
+    grad = eighths(output.shape)
+    grad[output[:, -1].argmax(), -1] = torch.inf
+    output.backward(grad)
+
+    orders = torch.tensor([1, 2, 3, torch.inf], dtype=torch.float64)
+    norms = [[weight.grad.double().norm(order) for weight in weights] for order in orders.tolist()]
+    results = {"output": output.detach(), "norms": torch.tensor(norms).float()}
+    arrays = batch | {name: torch.full_like(result, torch.nan) for name, result in results.items()}
+    arrays |= {"grad": grad, "orders": orders, "scale": torch.tensor([0.5])}
+    arrays |= {"winners": torch.zeros_like(output).int(), "refusals": torch.zeros(1).int()}
+    for t, weight in enumerate(weights):
+        arrays[f"weight{t}"] = weight.detach()
+        is_finite = weight.grad.isfinite().all(1, keepdim=True)
+        results[f"weight{t}"] = weight.detach() + weight.grad.where(is_finite, 0) / 2
+    found = run(tbegen.Signature(None, "max", dims=[3, 37, 270]), arrays, [0] * 4)
+    assert_agrees(found, results)
+    assert found is None or found["refusals"] == 1
 
 
 def test_quantised_lookups(run):

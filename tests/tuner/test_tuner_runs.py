@@ -99,6 +99,13 @@ def test_a_winner_is_stored_and_its_measurements_are_written(
     assert file.read().constants == extreme(backend.name, max) | of_the_lookup
 
 
+def test_max_pooling_is_tuned(command, spec, monkeypatch):
+    monkeypatch.setattr(search, "variants_for", lambda *_: [extreme("cpu", max)])
+    monkeypatch.setattr(search.Heat, "winner", lambda *_: {})  # which spares a second build
+    spec.write_text("optimizer: adam\npooling: max\ndims: [6]")
+    assert "Adam max float32 x 6" in command("tune", spec, *SMALL, "--dry_run")
+
+
 def test_a_variant_that_changes_a_bit_stops_the_tuning(command, spec, monkeypatch):
     variant, render = {"kUpdatePrefetchLines": 64}, project.render
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tbegen.benchmark.results import Disagreement
+from tbegen.nn import TableBatchedEmbedding
 from tbegen.toolchain.library import Library, preferring
 from tbegen.toolchain.tuning import spelled
 from tbegen.tuner.workload import DISTRIBUTIONS, Workload
@@ -26,6 +27,8 @@ def require_same_bits(workload: Workload, libraries: Sequence[Library]) -> None:
         module, found = copy.deepcopy(original), {}
         for step, ids in enumerate(batches):
             weights = None
+            if isinstance(module, TableBatchedEmbedding):  # so that tables' steps come to differ
+                (module.unfreeze if step else module.freeze)(0)
             if step and signature.pooling == "sum":
                 weights = scales.clone().requires_grad_()
             with preferring(library):
