@@ -160,40 +160,63 @@ class Row {
   bool has_reduced_ = false;
 };
 
-enum class Verdict { kUpdate, kSkip, kRefuse };
-
-// Applies the step's rules. A spare lane holds zero, unless a factor that is not finite has spoilt
-// the other lanes too.
+// Scales a row's gradient, and applies the step's rules to it.
 template <int Dim>
-TBEGEN_INLINE Verdict judge(const Floats* grad, const UpdateArgs& args) {
-  const auto verdict_on = [&](Integers sizes) TBEGEN_LAMBDA {
-    if (any_exceeds(sizes, args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX)) {
-      return Verdict::kRefuse;
+class RowRules {
+ public:
+  TBEGEN_INLINE explicit RowRules(const UpdateArgs& args)
+      : args_(args),
+        limit_(args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX),
+        is_plain_(args.scale == 1 && !args.skips_zero_rows) {}
+
+  // Whether the row is to be updated. If it is refused, `refused` takes note.
+  TBEGEN_INLINE bool admit(uint32_t row, Floats* grad, uint32_t& refused) const {
+    // The sum of the vectors is cheaper to check, and is not finite if any of them is not.
+    if constexpr (kIsNarrow) {
+      if (__builtin_expect(is_plain_, 1)) {
+        Floats sum = grad[0];
+        unrolled<kVectors<Dim> - 1>([&](auto v) TBEGEN_LAMBDA { sum += grad[v + 1]; });
+        if (__builtin_expect(!any_exceeds(magnitude(sum), limit_), 1)) return true;
+      }
     }
-    return args.skips_zero_rows && !any_exceeds(sizes, 0) ? Verdict::kSkip : Verdict::kUpdate;
-  };
-  // The sum of the vectors is cheaper, and errs only where it overflows or cancels.
-  Floats sum = grad[0];
-  each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { sum = v ? sum + grad[v] : sum; });
-  if (__builtin_expect(verdict_on(magnitude(sum)) == Verdict::kUpdate, 1)) return Verdict::kUpdate;
-  Integers largest{};
-  each_vector<Dim>([&](int v, auto)
-                       TBEGEN_LAMBDA { largest = larger(largest, magnitude(grad[v])); });
-  return verdict_on(largest);
-}
+    // A spare lane holds zero, unless a factor that is not finite has spoilt the others too.
+    Integers largest{};
+    const float scale = args_.scale;
+    const auto take = [&](int v)
+                          TBEGEN_LAMBDA { largest = larger(largest, magnitude(grad[v] *= scale)); };
+    if constexpr (kIsNarrow) {
+      unrolled<kVectors<Dim>>(take);
+    } else {
+      for (int v = 0; v < kVectors<Dim>; ++v) take(v);
+    }
+    if (__builtin_expect(any_exceeds(largest, limit_), 0)) {
+      refused = with_lower_id(*args_.table, refused, row);
+      return false;
+    }
+    return any_exceeds(largest, 0) || !args_.skips_zero_rows;
+  }
+
+ private:
+  static constexpr bool kIsNarrow = Dim / kLanes <= 16;
+
+  const UpdateArgs& args_;
+  const int32_t limit_;
+  const bool is_plain_;
+};
 
 template <class Config, int Dim>
-uint32_t update(const UpdateArgs& given, const RowList& list) {
+uint32_t update(const UpdateArgs& args, const RowList& list) {
   using Optimizer = typename Config::Optimizer;
   using ThisRow = Row<Config, Dim>;
   using Ahead = typename ThisRow::Ahead;
   static_assert(Ahead::kRows <= kLookahead);
 
   // Copies, so that the stores below cannot be taken to change them.
-  const UpdateArgs args = given;
   const Table table = *args.table;
   const auto scalars = *static_cast<const typename Optimizer::Scalars*>(args.scalars);
   const Entry* const rows = list.rows;
+  const uint64_t step_key = args.step_key;
+  const RowRules<Dim> rules(args);
   uint32_t refused = kNoRow;
 
   Ahead ahead(0, list.count);
@@ -204,14 +227,9 @@ uint32_t update(const UpdateArgs& given, const RowList& list) {
     ahead.advance(i, [&](int64_t j) TBEGEN_LAMBDA {
       ThisRow::template prefetch<false>(table, rows[j].row());
     });
-    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), args.step_key);
+    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), step_key);
     sums.next(i, row.grad);
-    if (__builtin_expect(args.scale != 1, 0)) {
-      each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA { row.grad[v] *= args.scale; });
-    }
-    const Verdict verdict = judge<Dim>(row.grad, args);
-    if (verdict == Verdict::kUpdate) Optimizer::update(row, scalars);
-    if (verdict == Verdict::kRefuse) refused = with_lower_id(*args.table, refused, rows[i].row());
+    if (rules.admit(rows[i].row(), row.grad, refused)) Optimizer::update(row, scalars);
   }
   return refused;
 }
