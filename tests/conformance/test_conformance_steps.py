@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conformance_kits import ADAM, ASYNC, BFLOAT16, FLOAT16, MEAN, SKIP, UNPOOLED
+from conformance_kits import ADAM, ASYNC, BFLOAT16, FLOAT16, MEAN, SGD, SKIP, UNPOOLED
 from conformance_support import REFERENCE, assert_near, assert_same, noise
 from step_support import (
     contents,
@@ -151,6 +151,24 @@ def test_a_row_that_is_not_finite_is_refused(backend, kit, bad, column):
     )
     assert ours[0] == reference[0] == "a gradient is not finite: that of id 9 of table 'item'"
     assert_near(ours[1], reference[1])
+
+
+@pytest.mark.parametrize(("kit", "dim"), [(SGD, 128), (MEAN, 1028), (MEAN, 4100)], ids=repr)
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_the_rules_see_each_number_of_a_wide_row(backend, kit, dim, scale):
+    """Rows 0 and 1 are refused, 2 is zeros, 3 cancels along itself, and 4 has one number."""
+    tables, grad = [Table(6, dim, "wide")], torch.zeros(6, dim)
+    grad[0, dim // 2], grad[1, -1], grad[3, 0], grad[3, 64] = math.inf, math.nan, 1, -1
+    grad[4, -1], grad[5] = 1, 3e38 if kit is SGD else 1  # only its sum would overflow
+    lookups = [lookup_of_rows(backend, 0, range(6), grad)]
+    ours, reference = (
+        outcome_of_refusal(group_of(each, kit, tables), kit, lookups, scales=floats(backend, scale))
+        for each in (backend, REFERENCE)
+    )
+    assert ours[0].endswith("id 0 of table 'wide'")
+    assert_near(ours[1], reference[1])
+    lookups = [lookup_of_rows(backend, 0, range(2, 6), grad[2:])]
+    assert_follows_reference(backend, kit, [(lookups, {"rules": BOTH_RULES})], tables)
 
 
 def test_a_scale_can_make_a_row_infinite(backend):
