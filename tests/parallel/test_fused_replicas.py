@@ -93,9 +93,10 @@ def fsdp1(model, mesh):
 
 
 def traced_whole(wrap, model, mesh):
-    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
-        wrapped = compiled(wrap(model, mesh), fullgraph=wrap is ddp)  # torch's `replicate` breaks
-    return torch._dynamo.config.patch(optimize_ddp="python_reducer")(wrapped.__call__)
+    """The wrapper's hooks are in the graph too. torch's `replicate` always breaks it."""
+    python_reducing = torch._dynamo.config.patch(optimize_ddp="python_reducer")
+    wrapped = python_reducing(wrap)(model, mesh)
+    return python_reducing(compiled(lambda ids: wrapped(ids), fullgraph=wrap is ddp))
 
 
 EAGER = {wrap.__name__: wrap for wrap in (ddp, python_reducer, composable, fsdp2, fsdp1)}
