@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import functools
 
 import torch
 import torch.distributed as dist
+from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -14,6 +16,20 @@ from tbegen import optim
 
 # A large eps keeps a gradient near zero from magnifying float32's rounding.
 ADAGRAD = {"lr": 0.1, "eps": 0.01}
+
+
+def on_three(function):
+    """Runs a test on three ranks, since two would hide a sum whose order differs."""
+
+    @functools.wraps(function)
+    def test(**parameters):
+        on_ranks(3, _call, test, parameters)
+
+    return test
+
+
+def _call(test, parameters):
+    test.__wrapped__(**parameters)
 
 
 class Model(nn.Module):

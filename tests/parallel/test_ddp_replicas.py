@@ -17,6 +17,7 @@ from replica_support import (
     assert_like,
     assert_replicas_agree,
     batch_for,
+    on_three,
     optimizer_for,
     pair,
     train,
@@ -35,22 +36,6 @@ from tbegen.runtime.gradient import is_lazy
 
 OPTIONS = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
 STATIC = {"static_graph": True}
-FUNCTIONS = {}
-
-
-def on_three(function):
-    """Three ranks, since two would hide a sum whose order differs."""
-
-    @functools.wraps(function)
-    def test(*args, **kwargs):
-        on_ranks(3, call, function.__name__, kwargs)
-
-    FUNCTIONS[function.__name__] = function
-    return test
-
-
-def call(name, kwargs):
-    FUNCTIONS[name](**kwargs)
 
 
 @pytest.mark.parametrize("options", [*OPTIONS, STATIC], ids=str)
