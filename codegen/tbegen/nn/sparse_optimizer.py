@@ -96,21 +96,19 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         # Whatever can fail does so before the first table changes.
         calls: list[Call] = []
-        with torch.no_grad():
-            scales, skip = self._scaling()
-            for number, group in enumerate(self.param_groups):
-                step = Step(self._readers[number].read(group), (), scales, skip)
-                grads = [parameter.grad for parameter in group["params"]]
-                if any(grad is not None for grad in grads):
-                    place = functools.partial(_place, number)
-                    calls += self._calls_for(number, grads).prepare(grads, step, place)
+        scales, skip = self._scaling()
+        for number, group in enumerate(self.param_groups):
+            step = Step(self._readers[number].read(group), (), scales, skip)
+            grads = [parameter.grad for parameter in group["params"]]
+            if any(grad is not None for grad in grads):
+                place = functools.partial(_place, number)
+                calls += self._calls_for(number, grads).prepare(grads, step, place)
         with uninterrupted() if len(calls) > 1 else contextlib.nullcontext():
             for tables, lookups, step in calls:
                 tables.apply(lookups, step)
         if scales is not None:
             self._unscale(scales.reshape(()))
 
-    @torch.no_grad()
     def _unscale(self, factor: Tensor) -> None:
         """As torch's optimizers leave gradients after `GradScaler.step`."""
         grads = [p.grad for group in self.param_groups for p in group["params"]]
@@ -118,7 +116,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         for grad in grads:
             if grad is not None and not is_lazy(grad):
                 rows = torch_private.rows_of_sparse(grad)[1] if grad.is_sparse else grad
-                sparse_optimizer_state.local(rows).mul_(factor.to(grad.device))
+                sparse_optimizer_state.local(rows).detach().mul_(factor.to(grad.device))
 
     def _scaling(self) -> tuple[Tensor | None, Tensor | None]:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -140,7 +138,6 @@ class SparseOptimizer(torch.optim.Optimizer):
             calls = self._calls[number] = Calls(plans, seed, parameters, states)
         return calls
 
-    @torch.no_grad()
     def _settle(self, reader: GroupReader, group: dict[str, Any], number: int) -> None:
         """Give state to each parameter that trains, and keep it beside its parameter.
 
@@ -166,7 +163,6 @@ class SparseOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     @uninterrupted()
-    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's dtype, and checks that all of it fits first."""
         checkpoint.require_optimizer_layout(state_dict, self._base.defaults())

@@ -10,7 +10,7 @@ from torch import Tensor
 from tbegen.compiler import Plan
 from tbegen.errors import SpecError
 from tbegen.nn import checkpoint
-from tbegen.runtime import memory
+from tbegen.runtime import memory, torch_private
 from tbegen.spec import Table
 
 State = dict[str, Tensor]
@@ -23,9 +23,8 @@ def is_sharded(tensor: object) -> TypeGuard[Any]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows. With gradients off, it is the same object each time."""
-    own: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return own
+    """This rank's rows."""
+    return torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
 def first_row(parameter: Tensor) -> int:

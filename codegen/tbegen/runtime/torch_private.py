@@ -295,3 +295,9 @@ def at_address(
     size = shape[0] * shape[1] * dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, (shape[1], 1))
+
+
+def local_tensor(sharded: Any) -> torch.Tensor:
+    """A DTensor's `to_local()` is a new object each time, unless gradients are off."""
+    own: torch.Tensor = sharded._local_tensor
+    return own
