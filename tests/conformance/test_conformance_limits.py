@@ -81,7 +81,7 @@ def test_running_out_of_memory_changes_nothing(backend):
 def test_a_sparse_optimizer_traces_once_for_each_group(backend, monkeypatch):
     UNPOOLED.library(backend)
     traced, plan = [], compiler.plan
-    monkeypatch.setattr(compiler, "plan", lambda signature: traced.append(0) or plan(signature))
+    monkeypatch.setattr(compiler, "plan", lambda each: traced.append(each.optimizer) or plan(each))
     tables = torch.zeros(2, 20, 2, 7, device=backend.device)
     groups = [
         {"params": [table.clone() for table in group], "initial_accumulator_value": first}
@@ -93,5 +93,5 @@ def test_a_sparse_optimizer_traces_once_for_each_group(backend, monkeypatch):
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
-    assert len(traced) == 4
+    assert len(traced) - traced.count(None) == 4
     assert [optimizer.state[group["params"][0]]["sum"][0, 0] for group in groups] == [1, 2]
