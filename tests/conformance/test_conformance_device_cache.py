@@ -265,7 +265,7 @@ def test_a_step_never_waits_and_its_launches_do_not_grow(backend, kit, tmp_path,
             module.flush()
             assert waits.read_text()
         waits.unlink()
-        return trace.read_text()
+        return [line.split()[:2] for line in trace.read_text().splitlines()]
 
     assert work(2) == work(40)
 

@@ -29,8 +29,10 @@ from conformance_support import (
     train,
     unchanged,
 )
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
+from tbegen import TableBatchedEmbedding
 from tbegen.errors import SpecError, TrainingError
 
 
@@ -75,11 +77,22 @@ def test_a_tensor_held_across_steps_reads_and_writes_current_rows(backend, held,
     modules = twins(ASYNC, backend)
     tensors = list(map(HELD[held], modules))
     train_both(modules, backend, range(4))
+    modules[0].flush()  # whose views do not wait for its updates
     assert tensors[1].cpu().equal(tensors[0].cpu())
     train_both(modules, backend, range(4))
+    modules[0].flush()
     for tensor in tensors:
         WRITES[write](tensor)
     go_on(modules, backend)
+
+
+@ON_CUDA
+@pytest.mark.parametrize("data", [torch.zeros(16, 300), torch.zeros(300, 16, dtype=torch.int32)])
+def test_data_of_another_kind_is_refused(backend, data):
+    _, cached = trained_twins(backend)
+    cached.tables.user.weight.requires_grad_(False).data = data
+    with pytest.raises(SpecError, match="table 'user' is now"):
+        random_inputs(backend, TABLES).into(cached)
 
 
 @ON_CUDA
@@ -131,7 +144,9 @@ def test_checkpoints_are_the_same_and_load_into_either(backend, how, assign):
     def carried(state):
         if how == "safetensors":
             return safetensors.torch.load(safetensors.torch.save(state))
-        return saved_and_loaded(state) if how == "torch" else state
+        if how == "torch":
+            return saved_and_loaded(state)
+        return {key: value if value.dim() else value.clone() for key, value in state.items()}
 
     whole, cached = trained_twins(backend)
     others = twins(ADAM, backend, budget=20_000)
@@ -251,7 +266,8 @@ def test_a_dropped_module_frees_its_cache_and_leaves_current_rows(backend):
     weight, rows = cached.tables.user.weight, weakref.ref(cached._group.build())
     gc.disable()
     try:
-        del cached
+        with FakeTensorMode():  # the collector may run at any time
+            del cached
         assert rows() is None
     finally:
         gc.enable()
@@ -287,9 +303,9 @@ def test_a_cache_needs_an_optimizer_and_a_well_formed_prefetch(backend):
 
 @pytest.mark.backends("cpu")
 def test_the_cpu_refuses_a_cache_and_ignores_a_prefetch(backend):
-    for each in (backend, REFERENCE):
+    for name in ("auto", "reference"):
         with pytest.raises(SpecError, match="device_cache_bytes is for tables on a GPU"):
-            ADAM.module(each, device_cache_bytes=1000)
+            TableBatchedEmbedding(TABLES, ADAM.optimizer, device_cache_bytes=1000, backend=name)
     module = ADAM.module(REFERENCE)
     with unchanged(module):
         prefetch(module, random_inputs(backend, ADAM.tables))

@@ -200,7 +200,7 @@ class CachedRows:
         elif raises and (has_fault or self._refusal):
             self.wait()
         self._is_busy = True
-        return place
+        return tuple(place)
 
     def _still_latest(self, place: Sequence[int]) -> _Latest | None:
         is_unseen = self._was_captured and not place[0]
@@ -215,7 +215,8 @@ class CachedRows:
         own_features: Sequence[Sequence[int]] = (),
         is_silent: bool = False,
     ) -> _Translation:
-        tensors, tables, firsts = [], [], []
+        tensors: list[Tensor] = []
+        tables, firsts = [], []
         for batch, own in itertools.zip_longest(batches, own_features):
             features = own or self._storage.feature_table_map
             check_layout(batch, len(features), self._plan.signature.pooling)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from tbegen.compiler import Plan
 from tbegen.engine import Storage
+from tbegen.errors import SpecError
 from tbegen.runtime import torch_private
 from tbegen.runtime.cache_layout import Layout, Placement, record_bytes
 from tbegen.runtime.native import NativeEngine, call, padding_rows
+from tbegen.spec import Table
 from tbegen.toolchain.standalone import device_cache_ops
 
 _NO_POOL = {Placement.DEVICE: -1, Placement.HOST: -2}
@@ -46,6 +48,9 @@ class Binding:
             raise RuntimeError(
                 "the first lookup cannot be captured in a CUDA graph; run one before"
             )
+        for t, placement in enumerate(placements):
+            if placement is Placement.CACHED:
+                _require_fitting(plan, tables[t], fields_of(storage, t))
         pools = {dim: _new_pool(plan, slots, dim, device) for dim, slots in layout.slots.items()}
         numbers = {dim: number for number, dim in enumerate(pools)}
         row_ids = list(storage.row_ids or [0] * len(tables))
@@ -85,12 +90,26 @@ class Binding:
             raise
 
 
+def _kinds(plan: Plan, rows: int, dim: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shapes and dtypes of a table's weight and states."""
+    states = [(state.shape(rows, dim), state.dtype) for state in plan.states.values()]
+    return [((rows, dim), plan.signature.dtype), *states]
+
+
+def _require_fitting(plan: Plan, table: Table, fields: Sequence[Tensor]) -> None:
+    for field, (shape, dtype) in zip(fields, _kinds(plan, table.rows, table.dim), strict=True):
+        if (field.shape, field.dtype) != (shape, dtype):
+            raise SpecError(
+                f"a tensor of table {table.name!r} is now {field.dtype} of shape "
+                f"{list(field.shape)}, not {dtype} of shape {list(shape)}; cast the module "
+                "instead, or build a new one"
+            )
+
+
 def _new_pool(plan: Plan, slots: int, dim: int, device: torch.device) -> list[Tensor]:
     """Its keys, weight and states. A last row stands for padding."""
-    rows = slots + 1
-    kinds = [((rows,), torch.int64), ((rows, dim), plan.signature.dtype)]
-    shapes = kinds + [(state.shape(rows, dim), state.dtype) for state in plan.states.values()]
-    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+    kinds = [((slots + 1,), torch.int64), *_kinds(plan, slots + 1, dim)]
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in kinds]
 
 
 def _queue_length(plan: Plan, slots: int, dim: int) -> int:
@@ -110,8 +129,9 @@ def _close(ops: Any, handle: int, engine: NativeEngine, is_cuda: bool) -> None:
     _unclosed.append((ops, handle, engine))
     while _unclosed and not (is_cuda and torch.cuda.is_current_stream_capturing()):
         ops, handle, engine = _unclosed.pop()
-        try:
-            engine.follow()
-            call(ops.dense_settle, handle, False)
-        finally:
-            call(ops.dense_close, handle)
+        with torch_private.outside_tracers():
+            try:
+                engine.follow()
+                call(ops.dense_settle, handle, False)
+            finally:
+                call(ops.dense_close, handle)

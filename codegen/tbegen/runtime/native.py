@@ -61,10 +61,11 @@ def _release(ops: Any, handle: int, is_cuda: bool) -> None:
     if is_cuda and torch.cuda.is_current_stream_capturing():
         _unreleased.append((ops, handle))
         return
-    call(ops._release, handle)
-    while is_cuda and _unreleased:
-        ops, handle = _unreleased.pop()
+    with torch_private.outside_tracers():
         call(ops._release, handle)
+        while is_cuda and _unreleased:
+            ops, handle = _unreleased.pop()
+            call(ops._release, handle)
 
 
 class NativeEngine:

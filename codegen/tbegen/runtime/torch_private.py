@@ -1,8 +1,9 @@
 """The private names of torch that tbegen cannot do without, each with its reason."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,6 +25,13 @@ under_functorch = torch._C._are_functorch_transforms_active
 
 # Inside a `__torch_function__`, the only way to reach the op itself and get plain results.
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+
+
+@contextlib.contextmanager
+def outside_tracers() -> Iterator[None]:
+    """For finalizers. The collector may run one under any mode, which would swallow its ops."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
 def unwrapped(op: Any) -> Any:
