@@ -1,8 +1,9 @@
 """The private names of torch that tbegen cannot do without, each with its reason."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,6 +25,13 @@ under_functorch = torch._C._are_functorch_transforms_active
 
 # Inside a `__torch_function__`, the only way to reach the op itself and get plain results.
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+
+
+@contextlib.contextmanager
+def outside_tracers() -> Iterator[None]:
+    """For finalizers. The collector may run one under any mode, which would swallow its ops."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
 def unwrapped(op: Any) -> Any:
@@ -295,3 +303,9 @@ def at_address(
     size = shape[0] * shape[1] * dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, (shape[1], 1))
+
+
+def local_tensor(sharded: Any) -> torch.Tensor:
+    """A DTensor's `to_local()` is a new object each time, unless gradients are off."""
+    own: torch.Tensor = sharded._local_tensor
+    return own
