@@ -1,5 +1,7 @@
 """Plans with tables in host memory give the bits of the same plans with the `fused` kernel."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -83,7 +85,7 @@ def test_training_and_checkpoints_equal_the_fused_kernel_s(backend, tmp_path):
 
 def train_in_a_prefetch_pipeline(backend):
     from torchrec.datasets.utils import Batch
-    from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
+    from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist, utils
 
     def batches():
         for step in range(3):
@@ -94,6 +96,14 @@ def train_in_a_prefetch_pipeline(backend):
     whole, upcoming = shard(Trainee(), backend, {}), batches()
     whole.load_state_dict(cached.state_dict())
     pipeline = PrefetchTrainPipelineSparseDist(cached, cached.fused_optimizer, torch.device("cpu"))
+
+    def prefetch(context):
+        """TorchRec leaves this stage out unless it has a stream."""
+        streams = torch.cpu.stream, torch.cpu.Stream(), None
+        with mock.patch.object(torch.Tensor, "record_stream"):
+            utils.prefetch_embeddings(context, pipeline._pipelined_modules, "cpu", *streams)
+
+    pipeline._prefetch = prefetch
     for batch in batches():
         output = pipeline.progress(upcoming)
         loss, expected = whole(batch)
@@ -107,6 +117,21 @@ def train_in_a_prefetch_pipeline(backend):
 
 def test_the_prefetch_pipeline_leaves_lookups_no_misses(backend):
     on_ranks(2, train_in_a_prefetch_pipeline, backend_name(backend))
+
+
+def prefetch_unpooled(backend):
+    cached = shard(Model("none"), backend, KERNELS, load_factor=1.0)
+    whole, sparse = shard(Model("none"), backend, {}), cached.module.sparse
+    whole.load_state_dict(cached.state_dict())
+    features = features_of(batches_for(0)[dist.get_rank()])
+    sparse.prefetch(sparse.input_dist(sparse.create_context(), features).wait().wait())
+    assert torch.equal(train_step(cached, 0), train_step(whole, 0))
+    assert {cache.stats()["device_misses"] for cache in caches_of(cached)} == {0}
+    assert_twins(cached, whole)
+
+
+def test_an_embedding_collection_prefetches():
+    on_ranks(2, prefetch_unpooled, "cuda-emulator")
 
 
 def plan_for_small_gpus():

@@ -100,8 +100,8 @@ def _run_workload(workload: Workload, dtype: str, config: Config, recorder: Reco
     filling: list[Phase] = [(None, [opening]), (f"{name} cold", timed[:1]), (None, timed[1:])]
     runs = [(roomy, [*filling, (f"{name} warm", timed)])]
     for share in config.cache.shares:
-        phases = [(None, batches[: options.warmup]), (f"{name} {100 * share:g}%", timed)]
-        runs.append((int(whole * share), phases))
+        case = f"{name} {100 * share:g}%"
+        runs.append((int(whole * share), [(None, batches[: options.warmup]), (case, timed)]))
 
     for budget, phases in runs:
         found: list[Measurement] = []

@@ -49,7 +49,7 @@ def _amounts(values: Iterable[float]) -> tuple[float, ...]:
 
 @attrs.frozen
 class Measurement:
-    """Samples of one quantity. Less is better, unless the unit is a rate such as `rows/s` or `%`."""
+    """Samples of one quantity. Less is better, unless the unit is a rate: `rows/s`, or `%`."""
 
     case: str = attrs.field(validator=_is_text)
     contender: str = attrs.field(validator=_is_text)

@@ -16,7 +16,7 @@ from tbegen import forks
 from tbegen.compiler import Plan
 from tbegen.engine import Batch, Lookup, Step, Storage
 from tbegen.errors import SpecError
-from tbegen.runtime import TableGroup, memory, torch_private
+from tbegen.runtime import TableGroup, memory, target_for, torch_private
 from tbegen.runtime.cache import CachedRows
 from tbegen.runtime.cache_binding import host_tensors
 from tbegen.runtime.cache_layout import MAX_SLOTS, Layout, Placement, record_bytes
@@ -50,6 +50,11 @@ class CacheSize:
             room = (_free_bytes(device) - self.reserved_memory) / 2
             share = min(self.load_factor, room / max(whole, 1))
         return {dim: max(min(round(n * share), n, MAX_SLOTS), 1) for dim, n in rows.items()}
+
+
+def is_available(backend: str, device: torch.device) -> bool:
+    """Only the CUDA kernels tell host memory from the device's."""
+    return backend != "reference" and device.type != "meta" and target_for(backend, device) != "cpu"
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -71,5 +71,5 @@ class CachingTables(FusedTables):
 
     def _managed_rows(self) -> managed.ManagedRows | None:
         self._follow()
-        is_fused = isinstance(self._lookups, FusedLookups)
-        return managed.rows_of(self._lookups.group) if is_fused else None  # type: ignore[union-attr]
+        lookups = self._lookups
+        return managed.rows_of(lookups.group) if isinstance(lookups, FusedLookups) else None

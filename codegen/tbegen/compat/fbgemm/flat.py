@@ -87,7 +87,7 @@ class FlatTensors:
             )
         named, layouts = layout.descriptions(self.tables, self.features), {}
         aligned = placement.runs_cuda_kernels(self._backend, device)
-        is_split = aligned and device.type != "meta"
+        is_split = managed.is_available(self._backend, device)
         placements = self._wanted if is_split else [Placement.DEVICE] * len(self.tables)
         places = [self.place if each is Placement.DEVICE else "uvm" for each in placements]
         physical, on_host = {}, ["feature_dims"]

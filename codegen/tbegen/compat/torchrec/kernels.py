@@ -56,7 +56,7 @@ class _Kernel(FusedOptimizerModule):  # type: ignore[misc]
         tables = [
             Table(t.local_rows, t.local_cols, _shard_name(t)) for t in config.embedding_tables
         ]
-        has_host = signature.targets != ("cpu",) and device.type != "meta"
+        has_host = managed.is_available(settings.backend, device)
         placements = [
             KERNELS[t.compute_kernel.value] if has_host else Placement.DEVICE
             for t in config.embedding_tables
@@ -240,7 +240,7 @@ def _new_state(
 
 def _allocate(
     shards: list[ShardedEmbeddingTable], dtype: torch.dtype, homes: Sequence[torch.device | None]
-) -> tuple[list[torch.Tensor], dict[str, torch.nn.Parameter]]:
+) -> tuple[list[torch.Tensor], dict[str, Any]]:
     """Each shard's weights, and for each table one parameter that stacks its local shards."""
     parameters, parts = {}, {}
     for name, home in {shard.name: home for shard, home in zip(shards, homes, strict=True)}.items():

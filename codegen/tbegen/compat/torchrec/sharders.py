@@ -9,6 +9,7 @@ from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.types import ParameterSharding, ShardingEnv
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tbegen.compat import managed
 from tbegen.compat.torchrec import plans
 from tbegen.compat.torchrec.kernels import Settings
 from tbegen.compat.torchrec.sharded import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
@@ -71,10 +72,11 @@ class _Sharder:
     ) -> torch.nn.Module:
         device = device or torch.device("cpu")
         configs, parameters = self._configs_of(module), self.shardable_parameters(module)
+        has_host = managed.is_available(self._backend, device)
         return self._sharded(
             self._settings_for(configs, parameters, params, env, device),
             module,
-            params if device.type == "meta" else plans.with_host_shards(params),
+            plans.with_host_shards(params) if has_host else params,
             env,
             device=device,
             qcomm_codecs_registry=self.qcomm_codecs_registry,
