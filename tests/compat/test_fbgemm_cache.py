@@ -211,3 +211,13 @@ def test_a_compiled_module_prefetches_and_trains(backend):
         compiled.prefetch(**on(backend.device, batch))
         assert_same(train(compiled, batch), train(modules[1], batch))
     assert_twins(modules)
+
+
+@pytest.mark.backends("cuda-emulator")
+def test_an_exported_program_reads_current_rows(backend):
+    modules = twins(backend)
+    batch = draw_batch(random.Random(0), SHAPES)
+    train_both(modules, [0])
+    program = torch.export.export(modules[0], (), batch).module()
+    train_both(modules, [0])
+    assert_same(program(**batch), modules[1](**batch).detach())

@@ -16,8 +16,9 @@ from tbegen.compat.fbgemm.guard import Guard, scaled
 from tbegen.compat.fbgemm.optimizing import Hyperparameters
 from tbegen.compiler import Plan
 from tbegen.engine import Batch
+from tbegen.errors import SpecError
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.runtime import FusedLookup, TableGroup, torch_private, traced
+from tbegen.runtime import FusedLookup, TableGroup, compiling, torch_private, traced
 
 
 @attrs.frozen
@@ -117,8 +118,19 @@ class FusedLookups:
             return self._fused(batch)
         if not (torch_private.is_exporting() or self._is_meta):
             return self._fused.compiled(batch)
-        output: Tensor = traced.lookup(self._flat.views("weights"), *batch, self._fused.layout)
+        output: Tensor = traced.lookup(self._exported_weights(), *batch, self._fused.layout)
         return output
+
+    def _exported_weights(self) -> list[Tensor]:
+        if not self.group.has_own_rows:
+            return self._flat.views("weights")
+        if self.group.device.type == "cuda":
+            raise SpecError(
+                "an exported program cannot reach tables in host memory from a GPU; move the "
+                "module to the CPU, or construct it with enforce_hbm=True"
+            )
+        compiling.share_with_program(self._fused.handle_number)
+        return list(self.group.storage.weights)
 
     def _look_up_apart(self, for_value: Batch, for_gradient: Batch) -> Tensor:
         with torch.no_grad():
