@@ -20,7 +20,7 @@ from conformance_support import (
 from step_support import contents, floats, group_of, plan_of, sixteenths
 from torch.nn.functional import embedding_bag
 
-from tbegen import Signature, Table, optim
+from tbegen import QuantizedEmbedding, Signature, Table, optim
 from tbegen.engine import Batch, Lookup, Step
 from tbegen.runtime import sums
 from tbegen.spec.optimizer import hyperparameters
@@ -214,6 +214,22 @@ def test_the_raw_ops(backend, kit):
         ops.update(weights, state, grad, *batch, values, step, padding_idx=[-1, 3])
     ops.wait()
     assert_same(weights, module.weights())
+
+
+def test_quantised_tables(backend):
+    """A pruned id is a row of zeros, which beats negative numbers."""
+    kept = torch.arange(23) % 4 > 0
+    module = QuantizedEmbedding.from_float(
+        TABLES,
+        ["int8", "int4"],
+        [noise((table.rows, table.dim)) - 1 for table in TABLES],
+        index_remapping=[None, torch.where(kept, kept.cumsum(0) - 1, -1)],
+        pooling="max",
+        **backend.keywords,
+    )
+    assert not module.weights()[1][::4].any()
+    inputs = random_inputs(backend, TABLES, size=40)
+    assert_same(inputs.into(module).double(), inputs.into(MaxOracle(module, TABLES)).detach())
 
 
 def compiled(module):
