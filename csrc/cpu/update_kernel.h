@@ -160,19 +160,63 @@ class Row {
   bool has_reduced_ = false;
 };
 
+// Scales a row's gradient, and applies the step's rules to it.
+template <int Dim>
+class RowRules {
+ public:
+  TBEGEN_INLINE explicit RowRules(const UpdateArgs& args)
+      : args_(args),
+        limit_(args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX),
+        is_plain_(args.scale == 1 && !args.skips_zero_rows) {}
+
+  // Whether the row is to be updated. If it is refused, `refused` takes note.
+  TBEGEN_INLINE bool admit(uint32_t row, Floats* grad, uint32_t& refused) const {
+    // The sum of the vectors is cheaper to check, and is not finite if any of them is not.
+    if constexpr (kIsNarrow) {
+      if (__builtin_expect(is_plain_, 1)) {
+        Floats sum = grad[0];
+        unrolled<kVectors<Dim> - 1>([&](auto v) TBEGEN_LAMBDA { sum += grad[v + 1]; });
+        if (__builtin_expect(!any_exceeds(magnitude(sum), limit_), 1)) return true;
+      }
+    }
+    // A spare lane holds zero, unless a factor that is not finite has spoilt the others too.
+    Integers largest{};
+    const float scale = args_.scale;
+    const auto take = [&](int v)
+                          TBEGEN_LAMBDA { largest = larger(largest, magnitude(grad[v] *= scale)); };
+    if constexpr (kIsNarrow) {
+      unrolled<kVectors<Dim>>(take);
+    } else {
+      for (int v = 0; v < kVectors<Dim>; ++v) take(v);
+    }
+    if (__builtin_expect(any_exceeds(largest, limit_), 0)) {
+      refused = with_lower_id(*args_.table, refused, row);
+      return false;
+    }
+    return any_exceeds(largest, 0) || !args_.skips_zero_rows;
+  }
+
+ private:
+  static constexpr bool kIsNarrow = Dim / kLanes <= 16;
+
+  const UpdateArgs& args_;
+  const int32_t limit_;
+  const bool is_plain_;
+};
+
 template <class Config, int Dim>
-uint32_t update(const UpdateArgs& given, const RowList& list) {
+uint32_t update(const UpdateArgs& args, const RowList& list) {
   using Optimizer = typename Config::Optimizer;
   using ThisRow = Row<Config, Dim>;
   using Ahead = typename ThisRow::Ahead;
   static_assert(Ahead::kRows <= kLookahead);
 
   // Copies, so that the stores below cannot be taken to change them.
-  const UpdateArgs args = given;
   const Table table = *args.table;
   const auto scalars = *static_cast<const typename Optimizer::Scalars*>(args.scalars);
   const Entry* const rows = list.rows;
-  const int32_t limit = args.refuses_non_finite ? kInfinityBits - 1 : INT32_MAX;
+  const uint64_t step_key = args.step_key;
+  const RowRules<Dim> rules(args);
   uint32_t refused = kNoRow;
 
   Ahead ahead(0, list.count);
@@ -183,19 +227,9 @@ uint32_t update(const UpdateArgs& given, const RowList& list) {
     ahead.advance(i, [&](int64_t j) TBEGEN_LAMBDA {
       ThisRow::template prefetch<false>(table, rows[j].row());
     });
-    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), args.step_key);
+    ThisRow row(table, rows[i].row(), rows[i + Ahead::kRows].row(), step_key);
     sums.next(i, row.grad);
-    // A spare lane holds zero, unless a factor that is not finite has spoilt the others too.
-    Integers largest{};
-    each_vector<Dim>([&](int v, auto) TBEGEN_LAMBDA {
-      const Integers size = magnitude(row.grad[v] *= args.scale);
-      largest = kVectors<Dim> <= 16 && v == 0 ? size : larger(largest, size);
-    });
-    if (__builtin_expect(any_exceeds(largest, limit), 0)) {
-      refused = with_lower_id(*args.table, refused, rows[i].row());
-    } else if (!args.skips_zero_rows || any_exceeds(largest, 0)) {
-      Optimizer::update(row, scalars);
-    }
+    if (rules.admit(rows[i].row(), row.grad, refused)) Optimizer::update(row, scalars);
   }
   return refused;
 }

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-from tbegen.nn.holders import TablePart
+from tbegen.nn.data_parallel_reducer import RowReducer
+from tbegen.nn.drop_in import Embedding, EmbeddingBag
+from tbegen.nn.holders import SparseTablePart, TablePart
 from tbegen.runtime import replication, torch_private
 
 
@@ -32,8 +34,11 @@ def _on_registration(parent: Module, name: str, model: Module | None) -> None:
 
 
 def _has_tables(model: Module) -> bool:
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    return any(kind.__module__.startswith("tbegen.") for kind in kinds)
+    return any(map(_is_ours, model.modules()))
+
+
+def _is_ours(module: Module) -> bool:
+    return any(kind.__module__.startswith("tbegen.") for kind in type(module).__mro__)
 
 
 def _devices(wrapper: DataParallel[Module]) -> int:
@@ -47,22 +52,52 @@ def _ranks(ddp: DistributedDataParallel) -> int:
 def _prepare_ddp(ddp: DistributedDataParallel, model: Module) -> None:
     if torch_private.has_python_reducer(ddp):
         replication.watch(ddp, _ranks)
-    fused = {part.weight for part in model.modules() if _is_fused(part)}
+    fused = {m.weight for m in model.modules() if isinstance(m, TablePart) and m.is_fused}
     for weight in fused:
         torch_private.exempt_from_ddp_casts(weight)
     if fused and _ranks(ddp) > 1:
         # They may be each rank's own, which a broadcast would overwrite.
-        named = dict(model.named_parameters(remove_duplicate=False))
+        named = dict(model.named_parameters())
         ddp.parameters_to_ignore.update(name for name in named if named[name] in fused)
         if not any(named[name].requires_grad for name in named.keys() - ddp.parameters_to_ignore):
             raise replication.drift_error()
-    torch_private.choose_reduced(ddp, functools.partial(_reduced, fused))
+    torch_private.choose_reduced(ddp, functools.partial(_take_tables, ddp, fused))
 
 
-def _is_fused(module: Module) -> bool:
-    return isinstance(module, TablePart) and module.is_fused
+def _take_tables(
+    ddp: DistributedDataParallel, fused: set[Tensor], parameters: list[Tensor]
+) -> list[Tensor]:
+    """What is left for DDP to reduce. It would keep a bucket as large as each table."""
+    is_usual = ddp.mixed_precision is None and not torch_private.has_python_reducer(ddp)
+    tables = _lazy_tables(ddp) if is_usual else []
+    # An empty parameter stands for fused tables, and gets no gradient either.
+    own = [p for m in ddp.module.modules() if _is_ours(m) for p in m.parameters(recurse=False)]
+    taken = {*fused, *tables, *(parameter for parameter in own if not parameter.numel())}
+    others = [parameter for parameter in parameters if parameter not in taken]
+    spare = None
+    if not others or (tables and ddp.find_unused_parameters):
+        spare = (others or parameters)[0].new_zeros(1, requires_grad=True)
+    if tables and _ranks(ddp) > 1:
+        RowReducer(ddp, tables, others, spare)
+    return others if spare is None else [spare, *others]
 
 
-def _reduced(fused: set[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    kept = [parameter for parameter in parameters if parameter not in fused]
-    return kept or [parameters[0].new_zeros(1, requires_grad=True)]
+def _lazy_tables(ddp: DistributedDataParallel) -> list[Tensor]:
+    """Those that no other kind of module shares, and that DDP was not told to ignore."""
+    is_lazy: dict[Tensor, bool] = {}
+    for prefix, module in ddp.module.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_lazy[parameter] = (
+                is_lazy.get(parameter, True)
+                and name == "weight"
+                and f"{prefix}.{name}".removeprefix(".") not in ddp.parameters_to_ignore
+                and _gives_lazy_gradients(module)
+                and not torch_private.steps_in_backward(parameter)
+            )
+    return [parameter for parameter in is_lazy if is_lazy[parameter]]
+
+
+def _gives_lazy_gradients(module: Module) -> bool:
+    if isinstance(module, TablePart):
+        return not module.is_fused and not isinstance(module, SparseTablePart)
+    return isinstance(module, Embedding | EmbeddingBag) and not module.sparse
