@@ -225,7 +225,7 @@ def test_an_error_stays_with_its_module(backend):
         ({"tables": [Table(1, 7, "table_1"), Table(1, 7)]}, "named 'table_1'"),
         ({"optimizer": optim.SGD}, "instance"),
         ({"optimizer": "sgd"}, "tbegen.Optimizer"),
-        ({"pooling": "max"}, "pooling"),
+        ({"pooling": "min"}, "pooling"),
         ({"pooling": "none"}, "one width"),
         ({"feature_table_map": [0, 2]}, "feature_table_map"),
         ({"feature_table_map": [-1]}, "feature_table_map"),
@@ -235,7 +235,7 @@ def test_an_error_stays_with_its_module(backend):
         ({"output_dtype": torch.int8}, "output_dtype"),
         ({"on_bad_index": "clamp"}, "on_bad_index"),
         ({"backend": "triton"}, "backend"),
-        ({"optimizer": None, "dtype": torch.float16}, "bfloat16"),
+        ({"optimizer": None, "sparse": True, "dtype": torch.float16}, "bfloat16"),
         ({"optimizer": None, "enable_async_update": True}, "enable_async_update"),
     ],
 )

@@ -67,7 +67,7 @@ def test_unnamed_tables_are_numbered_and_names_may_not_repeat():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"pooling": "max"}, "pooling is 'max'; use one of 'sum', 'mean', 'none'"),
+        ({"pooling": "min"}, "pooling is 'min'; use one of 'sum', 'mean', 'max', 'none'"),
         ({"enable_async_update": 1}, "enable_async_update is 1"),
         ({"dims": []}, "dims is"),
         ({"dims": 64}, "dims is 64; use a list"),

@@ -38,7 +38,7 @@ def test_the_table_has_the_constants():
         "Features in": [validation.MAX_FEATURES, *in_cpp("kMaxFeatures").values()],
         "Distinct widths,": [validation.MAX_WIDTHS],
         "Ids, or": in_cpp("kMaxIds").values(),
-        "Numbers in": in_cpp("kMaxGradient").values(),
+        "Numbers in": in_cpp("kReach").values(),
         "Rows that": in_cpp("kMaxSlots").values(),
         "Float fields": [optimizer.MAX_HYPERPARAMETERS, *in_cpp("kMaxHyperparameters").values()],
         "States of": [optimizer.MAX_STATES, *in_cpp("kMaxStates").values()],

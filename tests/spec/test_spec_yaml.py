@@ -126,7 +126,7 @@ def test_numbers(write, text, value):
         ("poolling: sum", "3: the key 'poolling' is unknown; did you mean 'pooling'?"),
         ("dims: [4]", "3: the key 'dims' is repeated from line 2"),
         ("pooling:\n  - sum\n  - meen", "5: a member of pooling is 'meen'; did you mean 'mean'?"),
-        ("pooling: null", "3: pooling is null; use one of sum, mean, none"),
+        ("pooling: null", "3: pooling is null; use one of sum, mean, max, none"),
         ("pooling: []", "3: pooling is an empty list"),
         ("enable_async_update: yes", "3: enable_async_update is 'yes'; use true or false"),
         ("stochastic_rounding: 'true'", "3: .*use true or false, without quotes"),

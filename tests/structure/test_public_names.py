@@ -9,11 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from tbegen.nn.holders import Holder
+
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 MODULES = {
-    "tbegen": """Optimizer PerElement PerRow QuantizedEmbedding Row Signature SparseOptimizer Table
-        TableBatchedEmbedding TbegenError clip_grad_norm_ load optim""",
+    "tbegen": """CombinedOptimizer Embedding EmbeddingBag Optimizer PerElement PerRow
+        QuantizedEmbedding Row Signature SparseOptimizer Table TableBatchedEmbedding TbegenError
+        clip_grad_norm_ convert load optim split_parameters""",
     "tbegen.optim": """Adadelta Adagrad Adam AdamW FTRL LAMB LARS Lion PartialRowwiseAdam
         PartialRowwiseLAMB RMSprop RowwiseAdagrad SGD""",
     "tbegen.verify": "Finding Report verify",
@@ -36,7 +39,7 @@ MEMBERS = {
         output_dtype pooling stochastic_rounding targets""",
     "tbegen.Optimizer": "update",
     "tbegen.TableBatchedEmbedding": """flush freeze optimizer optimizer_states quantize
-        reset_parameters signature skipped_ids tables unfreeze weights""",
+        reset_parameters signature skipped_ids sparse tables unfreeze weights""",
     "tbegen.QuantizedEmbedding": """flush formats from_float from_prepacked index_remapping load
         nbytes rows save signature skipped_ids tables weights""",
     "tbegen.SparseOptimizer": "",
@@ -69,6 +72,7 @@ def members_of(cls):
             )
     for theirs in (torch.nn.Module, torch.optim.Optimizer):
         names -= set(dir(theirs) if issubclass(cls, theirs) else ())
+    names -= set(vars(Holder(None, {})))  # through which packages fill a module's attributes
     return {name for name in names if not name.startswith("_")}
 
 
