@@ -25,7 +25,7 @@ struct TableArguments {
   std::optional<Tensors> state;  // absent for a lookup alone
   Numbers feature_table_map;
   Numbers padding_idx;  // -1 for none
-  Tensors row_keys;  // beside first_ids, an empty one leaves its table to those
+  Tensors row_keys;     // beside first_ids, an empty one leaves its table to those
   Numbers first_ids;
   std::vector<std::string> names;
   EncodingArguments encoding = {};

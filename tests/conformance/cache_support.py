@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from conformance_support import assert_same, random_inputs, snapshot, train
+from conformance_support import assert_same, from_bags, random_inputs, snapshot, train
 
 from tbegen import Table
 
@@ -15,6 +15,10 @@ IN_THE_EMULATOR = pytest.mark.backends("cuda-emulator")
 TABLES = [Table(300, 16, "user"), Table(200, 7, "item", padding_idx=3), Table(150, 16, "shop")]
 ONE = [Table(1000, 16, "only")]
 ADAM_RECORD = 3 * 16 * 4
+
+
+def rows(backend, ids):
+    return from_bags(backend, [list(ids)])
 
 
 def twins(kit, backend, tables=TABLES, budget=12_000, **keywords):

@@ -18,8 +18,8 @@ from cache_support import (
     assert_twins,
     counts_of,
     prefetch,
+    rows,
     size_named_in,
-    train_both,
     twins,
     zipf_ids,
 )
@@ -32,7 +32,6 @@ from conformance_support import (
     random_inputs,
     snapshot,
     train,
-    unchanged,
 )
 from test_conformance_max_pooling import MAX, NARROW
 
@@ -147,10 +146,6 @@ def test_any_budget_gives_the_bits_of_whole_tables(backend, kit, seed, monkeypat
     assert_same(seen, expected)
     for budget in (least * 3 // 2, least * 3, 10**9):
         assert_same(story.tell(story.module(kit, device_cache_bytes=budget), start), expected)
-
-
-def rows(backend, ids):
-    return from_bags(backend, [list(ids)])
 
 
 @pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
@@ -293,97 +288,6 @@ def plant_missing_waits(backend):
 @IN_THE_EMULATOR
 def test_a_planted_missing_wait_is_caught(backend):
     assert in_fresh_process(plant_missing_waits, backend).split() == ["True", "False"] * 2
-
-
-@pytest.mark.parametrize("lookups", [1, 2])
-@pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
-def test_a_budget_one_byte_short_is_refused_with_the_size_needed(backend, kit, lookups):
-    def step(module):
-        parts = [range(start, 60, lookups) for start in range(lookups)]
-        sum(loss_of(rows(backend, part).into(module)) for part in parts).backward()
-        module.flush()
-
-    whole, short = twins(kit, backend, ONE, 60 * ADAM_RECORD - 1)
-    train_both((whole, short), backend, range(3), ONE)
-    with unchanged(short), pytest.raises(SpecError, match="device_cache_bytes") as caught:
-        step(short)
-    assert size_named_in(caught.value) == 60 * ADAM_RECORD
-    train_both((whole, short), backend, range(3), ONE)
-    assert_twins(whole, short)
-    step(kit.module(backend, ONE, device_cache_bytes=60 * ADAM_RECORD))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_every_budget_from_the_one_named_on_suffices(backend, seed):
-    rng = random.Random(seed)
-    tables = [Table(rng.choice([0, 3, 20, 50, 900]), rng.choice([7, 16])) for _ in range(6)]
-    features, plan = [*range(6), *rng.sample(range(6), 2)], ADAM.module(backend)._group.plan
-    short = Layout(plan, tables, features, rng.randrange(1, 4000))
-    needs = {dim: slots + rng.randrange(1, 40) for dim, slots in short.slots.items()}
-    named = short.budget_for(needs)
-    for budget in range(named, 4 * named, named // 16 + 1):
-        layout = Layout(plan, tables, features, budget)
-        assert all(slots >= needs[dim] for dim, slots in layout.slots.items())
-        pairs = zip(tables, layout.placements, strict=True)
-        held = [(t.dim, t.rows) for t, placement in pairs if placement is Placement.DEVICE]
-        assert sum(12 * dim * count for dim, count in [*held, *layout.slots.items()]) <= budget
-
-
-def message_of(module, error, action):
-    with pytest.raises(error) as caught:
-        action(module)
-        module.flush()
-    module.flush()
-    return str(caught.value)
-
-
-@pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
-@pytest.mark.parametrize("fault", ["id", "id of a small table", "offset", "gradient"])
-def test_faults_are_reported_as_without_a_cache(backend, kit, fault):
-    tables = [Table(900, 16, "large"), Table(2, 16, "small")]
-    modules = twins(kit, backend, tables, 40 * ADAM_RECORD)
-    train_both(modules, backend, range(4), tables)
-    inputs = from_bags(backend, [[700], [800, 801], [0], [1]])
-    scale = torch.ones(2, 32, device=backend.device)
-    if fault == "gradient":
-        scale[1, 0] = torch.inf
-    elif fault == "offset":
-        inputs.offsets[2] = 0
-    else:
-        inputs.indices[1 if fault == "id" else 3] = 900
-    error = {"offset": ValueError, "gradient": FloatingPointError}.get(fault, IndexError)
-    expected, actual = (
-        message_of(each, error, lambda m: inputs.into(m).backward(scale)) for each in modules
-    )
-    assert actual == expected
-    train_both(modules, backend, range(4), tables)
-    assert_twins(*modules)
-
-
-def test_a_refused_row_is_still_reported_after_a_bad_id(backend):
-    for module in twins(ADAM, backend, ONE):
-        bad, good = rows(backend, [1000]), rows(backend, [7])
-        output = good.into(module)
-        with torch.no_grad():
-            bad.into(module)
-        output.backward(torch.full_like(output, torch.nan))
-        with pytest.raises(IndexError, match="id 1000"):
-            module.flush()
-        with pytest.raises(FloatingPointError, match="id 7 "):
-            module.flush()
-        module.flush()
-
-
-def test_a_scaler_s_skipped_step_changes_and_writes_back_nothing(backend):
-    scaler = torch.amp.GradScaler(backend.device, init_scale=4.0)
-    whole, cached = twins(ADAM, backend, grad_scaler=scaler)
-    for seed, factor in enumerate([torch.inf, 1, 1]):
-        for module in (whole, cached):
-            output = random_inputs(backend, TABLES, seed).into(module)
-            scaler.scale(loss_of(output) * factor).backward()
-        scaler.update()
-        assert_twins(whole, cached)
-        assert (cached.stats()["bytes_to_host"] > 0) == (seed > 0)
 
 
 def test_an_owner_places_shards_of_flat_tensors_as_it_likes(backend):

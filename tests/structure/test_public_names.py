@@ -38,8 +38,8 @@ MEMBERS = {
     "tbegen.Signature": """describe dims dtype enable_async_update formats on_bad_index optimizer
         output_dtype pooling stochastic_rounding targets""",
     "tbegen.Optimizer": "update",
-    "tbegen.TableBatchedEmbedding": """flush freeze optimizer optimizer_states quantize
-        reset_parameters signature skipped_ids sparse tables unfreeze weights""",
+    "tbegen.TableBatchedEmbedding": """flush freeze optimizer optimizer_states prefetch quantize
+        reset_parameters signature skipped_ids sparse stats tables unfreeze weights""",
     "tbegen.QuantizedEmbedding": """flush formats from_float from_prepacked index_remapping load
         nbytes rows save signature skipped_ids tables weights""",
     "tbegen.SparseOptimizer": "",
