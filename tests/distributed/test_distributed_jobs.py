@@ -150,8 +150,9 @@ def sizes_on_this_rank(pooling):
 @pytest.mark.parametrize(("ranks", "pooling"), [(1, "sum"), (2, "sum"), (4, "sum"), (2, "none")])
 def test_memory_and_bytes_sent_follow_the_formulas(ranks, pooling):
     for sizes in on_ranks(ranks, sizes_on_this_rank, pooling):
-        # gloo adds its own headers, and memory comes in huge pages.
-        assert 0 <= sizes["measured", "sent"] - sizes["formula", "sent"] < 0.002
+        # gloo adds 144 bytes to each of a step's five messages, and memory comes in huge pages.
+        headers = 5 * 150e-6 * (ranks - 1)
+        assert 0 <= sizes["measured", "sent"] - sizes["formula", "sent"] <= headers
         assert sizes["measured", "tables"] < 3_600_000 * 36e-6 / ranks + 10
         assert sizes["measured", "tables"] == pytest.approx(sizes["formula", "tables"], abs=10)
 

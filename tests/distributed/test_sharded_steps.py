@@ -137,17 +137,16 @@ def test_float16_autocast_without_a_scaler_is_refused_on_all_ranks(kind):
     on_ranks(2, train_under_float16, kind)
 
 
-def refuse_a_row(kind, keywords, is_at_once):
+def refuse_a_row(kind, keywords):
     ours, twin = kind(**keywords), kind(**keywords)
     before, steps = ours.contents(), []
     twin.look_up([0, 1]).sum().backward()
     with pytest.raises(FloatingPointError, match="on rank 0: a gradient is not finite"):
         backward_with_overflow(ours.look_up([0, 1]))
         with torch.no_grad():
-            for step in range(2):
+            for step in range(4):  # a device's fault reaches the host late
                 steps.append(step)
                 ours.look_up([0, 1])
-    assert len(steps) == (0 if is_at_once else 2)
     after, expected = ours.contents(), twin.contents()
     table = "tables.user." if kind is Native else "item"
     for key, value in expected.items():
@@ -158,12 +157,15 @@ def refuse_a_row(kind, keywords, is_at_once):
     ours.look_up([0, 1]).sum().backward()
     ours.flush()
     assert all(value.isfinite().all() for value in ours.contents().values())
+    return len(steps)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_row_that_is_not_finite_is_kept_and_raises_on_all_ranks(kind, backend, is_async):
     keywords = {"backend": backend_name(backend), "enable_async_update": is_async}
-    on_ranks(2, refuse_a_row, kind, keywords, backend.raises_at_once and not is_async)
+    first, second = on_ranks(2, refuse_a_row, kind, keywords)
+    assert first == second
+    assert (first == 0) == (backend.raises_at_once and not is_async)
 
 
 def refuse_a_row_in_flush():

@@ -101,8 +101,10 @@ class JointStep:
     def _greatest(self, flags: Sequence[Tensor]) -> Tensor:
         none = torch.zeros(1, dtype=torch.float32, device=self._device)
         greatest = functools.reduce(torch.maximum, [flag.float() for flag in flags], none)
-        dist.all_reduce(greatest, dist.ReduceOp.MAX, self._ranks)
-        return greatest
+        # One round of messages, where gloo's all-reduce takes two for each rank.
+        received = greatest.new_empty(self._ranks.size())
+        dist.all_to_all_single(received, greatest.repeat(len(received)), group=self._ranks)
+        return received.amax(0, keepdim=True)
 
 
 class ShardGroup(TableGroup):
