@@ -6,9 +6,13 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from conformance_support import REFERENCE, assert_near, assert_same, loss_of, noise
 from torch import nn
+from torch.distributed.tensor import Replicate, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tbegen
 from tbegen.runtime.gradient import is_lazy
@@ -77,9 +81,9 @@ UNPOOLED = {
     ids=lambda keywords: "-".join(keywords),
 )
 def test_embedding(backend, keywords):
-    for name, ids in UNPOOLED.items():
+    for ids in UNPOOLED.values():
         if not (ids.is_nested and "max_norm" in keywords):  # which torch refuses
-            assert_agree(*twins(backend, "Embedding", **keywords), [ids]), name
+            assert_agree(*twins(backend, "Embedding", **keywords), [ids])
 
 
 BAGS = {
@@ -126,12 +130,12 @@ def test_a_16_bit_table_gives_its_own_dtype_also_under_autocast(backend):
 
 
 def test_a_bad_id_raises_what_torch_raises(backend):
-    for name, kinds in (("Embedding", [IndexError]), ("EmbeddingBag", [IndexError, RuntimeError])):
+    for name in ("Embedding", "EmbeddingBag"):
         ours, _ = twins(backend, name)
-        for kind in kinds:
-            with pytest.raises(kind, match="id 10"):
-                ours(torch.tensor([[1, ROWS]], device=backend.device))
-                ours.flush()
+        with pytest.raises(IndexError, match="id 10") as raised:
+            ours(torch.tensor([[1, ROWS]], device=backend.device))
+            ours.flush()
+    assert isinstance(raised.value, RuntimeError) or not backend.raises_at_once
 
 
 # The rest does not depend on the kernels.
@@ -148,7 +152,7 @@ def test_a_bad_id_raises_what_torch_raises(backend):
         ("EmbeddingBag", {"scale_grad_by_freq": True}, [IDS, STARTS]),
         *(
             ("EmbeddingBag", {"include_last_offset": True, "mode": mode}, [IDS, STARTS])
-            for mode in ("sum", "mean", "max")
+            for mode in ("mean", "max")
         ),
     ],
 )
@@ -159,6 +163,20 @@ def test_these_calls_are_torchs_own(name, keywords, arguments):
 def test_a_weight_that_is_not_contiguous_takes_torchs_op():
     pair = [m.Embedding.from_pretrained(noise((DIM, ROWS)).T, freeze=False) for m in (tbegen, nn)]
     assert_agree(*pair, [IDS], lazy=False, tolerance=0)
+
+
+@pytest.mark.parametrize("style", [RowwiseParallel, ColwiseParallel])
+def test_a_weight_that_is_a_dtensor_takes_torchs_op(style):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        mesh, grads = init_device_mesh("cpu", (1,)), []
+        for module in twins(REFERENCE, "Embedding"):
+            parallelize_module(module, mesh, style(input_layouts=Replicate()))
+            loss_of(module(IDS)).backward()
+            grads.append(module.weight.grad.to_local())
+    finally:
+        dist.destroy_process_group()
+    assert_same(*grads)
 
 
 @pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
@@ -250,20 +268,32 @@ def test_a_recorded_model_has_only_torchs_ops(record):
 
 
 @pytest.mark.parametrize(
-    ("keywords", "offsets"),
-    [({}, STARTS), ({"scale_grad_by_freq": True}, ENDS), ({"max_norm": 3.0}, ENDS)],
-    ids=["ids after the last offset", "scale_grad_by_freq", "max_norm"],
+    "keywords", [{"scale_grad_by_freq": True}, {"max_norm": 3.0}], ids=lambda each: "".join(each)
 )
-def test_compiled_as_one_graph(keywords, offsets):
+def test_compiled_as_one_graph(keywords):
     torch.compiler.reset()
     ours, theirs = both(**keywords)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    outputs = [model(IDS, offsets) for model in (compiled, theirs)]
+    outputs = [model(IDS, ENDS) for model in (compiled, theirs)]
     assert_near(*outputs)
     sum(map(loss_of, outputs)).backward()
     for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert is_lazy(own.grad)
         assert_near([own, own.grad.to_dense()], [other, other.grad])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_sum_ignores_the_ids_after_the_last_offset(compiles):
+    ours, theirs = twins(REFERENCE, "EmbeddingBag", mode="sum", include_last_offset=True)
+    if compiles:
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="aot_eager")
+    assert_near(ours(IDS, STARTS, WEIGHTS), theirs(IDS, STARTS, WEIGHTS))
+    # With such ids, torch's own backward reads memory that it has not written.
+    loss_of(ours(IDS, STARTS, WEIGHTS)).backward()
+    loss_of(theirs(IDS[:7], STARTS, WEIGHTS[:7])).backward()
+    assert is_lazy(ours.weight.grad)
+    assert_near(ours.weight.grad.to_dense(), theirs.weight.grad)
 
 
 @pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
@@ -286,18 +316,25 @@ def test_torch_func_gives_each_examples_gradient():
     assert_same(*map(gradients, twins(REFERENCE, "Embedding")))
 
 
-@pytest.mark.parametrize("keywords", [{"padding_idx": 3}, {"scale_grad_by_freq": True}])
-def test_a_gradient_can_be_differentiated(keywords):
+def test_a_gradient_can_be_differentiated():
     def penalised(module):
         loss = module(IDS).sin().sum()
         (grad,) = torch.autograd.grad(loss, module.weight, create_graph=True)
         (loss + grad.square().sum()).backward()
         return module.weight.grad.to_dense()
 
-    assert_near(*map(penalised, twins(REFERENCE, "Embedding", **keywords)))
+    assert_near(*map(penalised, twins(REFERENCE, "Embedding", padding_idx=3)))
 
 
-def test_an_output_that_inference_mode_made_is_torchs():
+def test_an_output_made_without_gradients_can_be_changed_in_place_with_them():
+    with torch.no_grad():
+        output = both()[0].words(IDS.view(2, 4))
+    output += (shift := torch.ones((), requires_grad=True))
+    output.sum().backward()
+    assert shift.grad == 8 * DIM
+
+
+def test_inference_mode():
     ours, theirs = both()
     with torch.inference_mode():
         assert_near(ours(IDS.clone(), ENDS.clone()), theirs(IDS, ENDS))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tbegen.nn.drop_in_lookups import embed, embed_bags
+from tbegen.nn.drop_in_lookups import embed, embed_bags, flush
 from tbegen.runtime import BACKENDS
 from tbegen.spec.validation import require_choice
 
@@ -66,7 +66,7 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # once, since a parametrization computes it at each access
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             output = embed(self, weight, input, self._tbegen_backend)
             if output is not None:
                 return output
@@ -80,6 +80,10 @@ class Embedding(torch.nn.Embedding):
             self.scale_grad_by_freq,
             self.sparse,
         )
+
+    def flush(self) -> None:
+        """Wait for lookups on CUDA, and raise the bad input that they found."""
+        flush(self, "none", self._tbegen_backend)
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -143,7 +147,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
         weight = self.weight
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             output = embed_bags(
                 self, weight, input, offsets, per_sample_weights, self._tbegen_backend
             )
@@ -162,6 +166,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.include_last_offset,
             self.padding_idx,
         )
+
+    def flush(self) -> None:
+        """Wait for lookups on CUDA, and raise the bad input that they found."""
+        flush(self, self.mode, self._tbegen_backend)
 
 
 def set_backend(module: Embedding | EmbeddingBag, backend: str) -> None:

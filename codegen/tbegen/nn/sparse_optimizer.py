@@ -15,7 +15,8 @@ from tbegen.interrupts import uninterrupted
 from tbegen.nn import checkpoint, sparse_optimizer_state, sparse_optimizer_torch
 from tbegen.nn.param_groups import GroupReader, require_hyperparameters
 from tbegen.nn.sparse_optimizer_calls import Call, Calls, Plans
-from tbegen.runtime import BACKENDS, torch_private
+from tbegen.runtime import BACKENDS, gradient_rules, torch_private
+from tbegen.runtime.gradient import is_lazy
 from tbegen.spec import Optimizer, Signature, forms
 from tbegen.spec.optimizer import check_optimizer
 from tbegen.spec.validation import DTYPES, require_choice
@@ -58,7 +59,11 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: vars(self)[key] for key in ("_template", "_backend", "_base", "_readers")}
-        return {**super().__getstate__(), **own, "_plans": {}, "_calls": {}}
+        return {**super().__getstate__(), **own, "_plans": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._calls = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -91,17 +96,27 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         # Whatever can fail does so before the first table changes.
         calls: list[Call] = []
-        with torch.no_grad():
-            scales, skip = self._scaling()
-            for number, group in enumerate(self.param_groups):
-                step = Step(self._readers[number].read(group), (), scales, skip)
-                grads = [parameter.grad for parameter in group["params"]]
-                if any(grad is not None for grad in grads):
-                    place = functools.partial(_place, number)
-                    calls += self._calls_for(number, grads).prepare(grads, step, place)
+        scales, skip = self._scaling()
+        for number, group in enumerate(self.param_groups):
+            step = Step(self._readers[number].read(group), (), scales, skip)
+            grads = [parameter.grad for parameter in group["params"]]
+            if any(grad is not None for grad in grads):
+                place = functools.partial(_place, number)
+                calls += self._calls_for(number, grads).prepare(grads, step, place)
         with uninterrupted() if len(calls) > 1 else contextlib.nullcontext():
             for tables, lookups, step in calls:
                 tables.apply(lookups, step)
+        if scales is not None:
+            self._unscale(scales.reshape(()))
+
+    def _unscale(self, factor: Tensor) -> None:
+        """As torch's optimizers leave gradients after `GradScaler.step`."""
+        grads = [p.grad for group in self.param_groups for p in group["params"]]
+        gradient_rules.scale_each(list(filter(is_lazy, grads)), factor)
+        for grad in grads:
+            if grad is not None and not is_lazy(grad):
+                rows = torch_private.rows_of_sparse(grad)[1] if grad.is_sparse else grad
+                sparse_optimizer_state.local(rows).detach().mul_(factor.to(grad.device))
 
     def _scaling(self) -> tuple[Tensor | None, Tensor | None]:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -123,7 +138,6 @@ class SparseOptimizer(torch.optim.Optimizer):
             calls = self._calls[number] = Calls(plans, seed, parameters, states)
         return calls
 
-    @torch.no_grad()
     def _settle(self, reader: GroupReader, group: dict[str, Any], number: int) -> None:
         """Give state to each parameter that trains, and keep it beside its parameter.
 
@@ -149,7 +163,6 @@ class SparseOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     @uninterrupted()
-    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's dtype, and checks that all of it fits first."""
         checkpoint.require_optimizer_layout(state_dict, self._base.defaults())
@@ -177,7 +190,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         super().load_state_dict({**state_dict, "state": {}, "param_groups": groups})
         self.state.update(states)
         self._plans = {reader: plan for reader, plan in self._plans.items() if reader in readers}
-        self._readers, self._calls = readers, {}
+        self._readers = readers
         for number, group in enumerate(self.param_groups):
             self._settle(readers[number], group, number)
 
