@@ -96,28 +96,28 @@ class ManagedRows:
 
     def lookup(self, batch: Batch, ticket: int = 0) -> Tensor:
         with self._lock:
-            self._make_room(len(batch.indices))
+            self.make_room(len(batch.indices))
             self._raise_kept()
             return self.cache.lookup(batch, ticket)
 
     def winners(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with self._lock:
-            self._make_room(len(batch.indices))
+            self.make_room(len(batch.indices))
             return self.cache.winners(batch)
 
     def sample_weight_gradient(self, batch: Batch, grad: Tensor) -> Tensor:
         with self._lock:
-            self._make_room(len(batch.indices))
+            self.make_room(len(batch.indices))
             return self.cache.sample_weight_gradient(batch, grad)
 
     def update(self, lookups: Sequence[Lookup], step: Step) -> None:
         with self._lock:
-            self._make_room(sum(len(lookup.batch.indices) for lookup in lookups))
+            self.make_room(sum(len(lookup.batch.indices) for lookup in lookups))
             self.cache.update(lookups, step)
 
     def prefetch(self, batch: Batch) -> None:
         with self._lock:
-            self._make_room(len(batch.indices))
+            self.make_room(len(batch.indices))
             self.cache.prefetch(batch)
 
     def follow(self) -> None:
@@ -137,13 +137,7 @@ class ManagedRows:
                 torch_private.increment_versions(host_tensors(self.storage, self.placements))
             self.cache.follow()
 
-    def _open(self, slots: dict[int, int]) -> CachedRows:
-        storage = self.storage
-        layout = Layout(self.plan, storage.tables, storage.feature_table_map, 0, self.placements)
-        layout.slots = slots
-        return CachedRows(self.plan, storage, layout)
-
-    def _make_room(self, ids: int) -> None:
+    def make_room(self, ids: int) -> None:
         # A graph holds the pools' addresses. After a capture, the cache refuses what cannot fit.
         if self.storage.step.is_cuda and torch.cuda.is_current_stream_capturing():
             self._was_captured = True
@@ -157,6 +151,12 @@ class ManagedRows:
                 old.wait()
             except (FloatingPointError, IndexError, ValueError) as error:
                 self._kept = self._kept or error
+
+    def _open(self, slots: dict[int, int]) -> CachedRows:
+        storage = self.storage
+        layout = Layout(self.plan, storage.tables, storage.feature_table_map, 0, self.placements)
+        layout.slots = slots
+        return CachedRows(self.plan, storage, layout)
 
     def _raise_kept(self) -> None:
         error, self._kept = self._kept, None

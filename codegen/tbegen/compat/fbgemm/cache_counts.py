@@ -72,7 +72,7 @@ class CountedRows(ManagedRows):
         tables, table_of = self.storage.tables, self.storage.feature_table_map
         cached = [f for f, t in enumerate(table_of) if self.placements[t] is Placement.CACHED]
         ids, features = batch.indices, features_of(batch, len(table_of))
-        self._make_room(len(ids))
+        self.make_room(len(ids))
         misses = {}
         for feature in cached if self._counts.by_feature else [-1]:
             own = ids if feature < 0 else ids.where(features == feature, -1)
