@@ -7,19 +7,26 @@
 include_guard(GLOBAL)
 include("${CMAKE_CURRENT_LIST_DIR}/Tbegen.cmake")
 
-# A library whose threads are torch's. As one unit it reads the standard headers once.
-function(_tbegen_add_threaded target)
-  add_library(${target} MODULE ${ARGN} "${TBEGEN_CSRC}/torch/cpu_threads.cpp")
+# A library that registers its ops under its own name.
+function(_tbegen_add_op_library target)
+  add_library(${target} MODULE ${ARGN})
   target_include_directories(${target} SYSTEM PRIVATE "${TBEGEN_TORCH_DIR}/include")
-  target_compile_definitions(${target} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_compile_definitions(${target} PRIVATE
+    TORCH_TARGET_VERSION=0x020a000000000000 "TBEGEN_CACHE_NAMESPACE=\"${target}\"")
   target_link_libraries(${target} PRIVATE "${TBEGEN_TORCH_DIR}/lib/libtorch_cpu.so")
+  set_target_properties(${target} PROPERTIES PREFIX "")
+endfunction()
+
+# One whose threads are torch's. As one unit it reads the standard headers once.
+function(_tbegen_add_threaded target)
+  _tbegen_add_op_library(${target} ${ARGN} "${TBEGEN_CSRC}/torch/cpu_threads.cpp")
   target_link_options(${target} PRIVATE "LINKER:--no-undefined")
   set_target_properties(${target} PROPERTIES
-    PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 function(tbegen_add_kv)
-  _tbegen_sources(sources kv/*.cpp common/batch.cpp EXCEPT "^kv/(rocksdb|baseline)")
+  _tbegen_sources(sources kv/*.cpp kv/torch/*.cpp common/batch.cpp EXCEPT "^kv/(rocksdb|baseline)")
   _tbegen_add_threaded(tbegen_kv ${sources})
 endfunction()
 
@@ -41,10 +48,9 @@ function(tbegen_add_kv_rocksdb)
   if(NOT TBEGEN_ROCKSDB_INCLUDE OR NOT TBEGEN_ROCKSDB_LIBRARY)
     message(FATAL_ERROR "RocksDB was not found.")
   endif()
-  add_library(tbegen_kv_rocksdb MODULE "${TBEGEN_CSRC}/kv/rocksdb.cpp")
+  _tbegen_add_op_library(tbegen_kv_rocksdb "${TBEGEN_CSRC}/kv/rocksdb.cpp")
   target_include_directories(tbegen_kv_rocksdb SYSTEM PRIVATE "${TBEGEN_ROCKSDB_INCLUDE}")
   target_link_libraries(tbegen_kv_rocksdb PRIVATE "${TBEGEN_ROCKSDB_LIBRARY}")
   # Newer releases' headers need C++20.
-  set_target_properties(tbegen_kv_rocksdb PROPERTIES
-    PREFIX "" CXX_STANDARD 20 CXX_STANDARD_REQUIRED OFF)
+  set_target_properties(tbegen_kv_rocksdb PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED OFF)
 endfunction()

@@ -2,11 +2,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kv/api.h"
 #include "kv/parallel.h"
+#include "kv/torch/arguments.h"
 
-using tbegen::kv::Outcome;
-
+namespace tbegen::kv {
 namespace {
 
 struct Map {
@@ -14,34 +13,39 @@ struct Map {
   std::unordered_map<int64_t, std::vector<float>> rows;
 };
 
-}  // namespace
+int64_t open_map(int64_t dim) { return Handles<Map>::add(std::make_shared<Map>(Map{dim, {}})); }
 
-TBEGEN_KV_API Map* map_open(Outcome* outcome, int64_t dim) {
-  return outcome->of([&] { return new Map{dim, {}}; });
-}
+void close_map(int64_t handle) { Handles<Map>::close(handle); }
 
-TBEGEN_KV_API void map_close(Outcome* outcome, Map* map) {
-  outcome->of([&] { delete map; });
-}
-
-TBEGEN_KV_API void map_read(Outcome* outcome, const Map* map, const int64_t* ids, int64_t count,
-                            float* out) {
-  const auto read = [&](int64_t begin, int64_t end) {
+void read_rows(int64_t handle, Tensor wanted, Tensor out) {
+  const auto map = Handles<Map>::get(handle);
+  const Items<int64_t> ids(wanted);
+  const Items<float> rows(out, ids.count * map->dim);
+  each_piece(cpu::available_threads(), ids.count, 2048, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      float* const row = out + i * map->dim;
-      const auto found = map->rows.find(ids[i]);
+      float* const row = rows.data + i * map->dim;
+      const auto found = map->rows.find(ids.data[i]);
       found == map->rows.end() ? std::fill_n(row, map->dim, 0.0f)
                                : std::copy_n(found->second.data(), map->dim, row);
     }
-  };
-  outcome->of([&] { tbegen::kv::each_piece(tbegen::cpu::available_threads(), count, 2048, read); });
-}
-
-TBEGEN_KV_API void map_write(Outcome* outcome, Map* map, const int64_t* ids, int64_t count,
-                             const float* rows) {
-  outcome->of([&] {
-    for (int64_t i = 0; i < count; ++i) {
-      map->rows[ids[i]].assign(rows + i * map->dim, rows + (i + 1) * map->dim);
-    }
   });
 }
+
+void write_rows(int64_t handle, Tensor written, Tensor weights) {
+  const auto map = Handles<Map>::get(handle);
+  const Items<int64_t> ids(written);
+  const Items<float> rows(weights, ids.count * map->dim);
+  for (int64_t i = 0; i < ids.count; ++i) {
+    map->rows[ids.data[i]].assign(rows.data + i * map->dim, rows.data + (i + 1) * map->dim);
+  }
+}
+
+const Ops ops{
+    {"open(int dim) -> int", TORCH_BOX(&open_map)},
+    {"close(int handle) -> ()", TORCH_BOX(&close_map)},
+    {"read(int handle, Tensor ids, Tensor(a!) out) -> ()", TORCH_BOX(&read_rows)},
+    {"write(int handle, Tensor ids, Tensor rows) -> ()", TORCH_BOX(&write_rows)},
+};
+
+}  // namespace
+}  // namespace tbegen::kv

@@ -13,8 +13,8 @@
 #include <memory>
 #include <string>
 
-#include "kv/api.h"
 #include "kv/backing.h"
+#include "kv/torch/arguments.h"
 
 namespace tbegen::kv {
 namespace {
@@ -217,16 +217,17 @@ class RocksBacking : public Backing {
   bool has_failed_ = false;
 };
 
-}  // namespace
-
-// `writes` holds what the last `sync` returned, or -1 to create the store. It gets the number now.
-TBEGEN_KV_API Backing* kv_open_rocksdb(Outcome* outcome, const char* path, int64_t memory_bytes,
-                                       int64_t direct_io, int64_t* writes) {
-  return outcome->of([&]() -> Backing* {
-    auto* backing = new RocksBacking(path, options_for(memory_bytes, direct_io), *writes);
-    *writes = backing->writes();
-    return backing;
-  });
+// `writes` is what the last `sync` returned, or -1 to create the store. Returns the backing, for a
+// store to take over, and the number of writes now.
+Numbers open_backing(Tensor folder, int64_t memory_bytes, bool direct_io, int64_t writes) {
+  const Items<char> bytes(folder);  // a path need not be UTF-8
+  const std::string path(bytes.data, bytes.count);
+  auto* backing = new RocksBacking(path.c_str(), options_for(memory_bytes, direct_io), writes);
+  return {intptr_t(static_cast<Backing*>(backing)), backing->writes()};
 }
 
+const Ops ops{{"open(Tensor folder, int memory_bytes, bool direct_io, int writes) -> int[]",
+               TORCH_BOX(&open_backing)}};
+
+}  // namespace
 }  // namespace tbegen::kv

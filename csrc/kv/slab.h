@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/types.h"
+#include "kv/first_values.h"
 #include "kv/index.h"
 
 namespace tbegen::kv {
@@ -54,7 +54,7 @@ class Slab {
   void pack(Slot slot, char* record) const;
   void unpack(const char* record, Slot slot);  // keeps the slot's flags
 
-  void set_key(uint64_t key) { key_ = key; }
+  void set_key(uint64_t key) { first_.key = key; }
   // Writes what the column holds for an id that has never been trained.
   void first_value(int column, int64_t id, char* out) const;
 
@@ -63,7 +63,7 @@ class Slab {
 
   Layout layout_;
   std::vector<size_t> offsets_;
-  uint64_t key_ = 0;
+  FirstValues first_;
   int64_t capacity_ = 0;
   int64_t moves_ = 0;
   std::vector<Mapping> columns_;

@@ -42,6 +42,11 @@ int Store::threads() const {
   return options_.threads ? std::min(options_.threads, available) : available;
 }
 
+int Store::threads_for(int64_t ids) const {
+  const int64_t grain = queue_ ? kLeastIdsPerThread / 8 : kLeastIdsPerThread;
+  return int(std::clamp<int64_t>(ids / grain, 1, threads()));
+}
+
 std::vector<std::vector<Ids>> Store::split(const Request& request, Slot* slots) const {
   const int64_t bags = request.first_bags[request.features];
   const int64_t* const offsets = request.offsets;
@@ -64,8 +69,7 @@ void Store::acquire(const Request& request, const Access* access, uint32_t step,
   const std::vector<std::vector<Ids>> parts = split(request, slots);
   check();
   const int64_t tables = tables_.size();
-  const int64_t grain = queue_ ? kLeastIdsPerThread / 8 : kLeastIdsPerThread;
-  const int all = int(std::clamp<int64_t>(request.count / grain, 1, threads()));
+  const int all = threads_for(request.count);
   const bool by_table = tables >= all;
   each_piece(by_table ? all : 1, tables, 1, [&](int64_t t, int64_t) {
     tables_[t]->acquire(parts[t], access[t], step, by_table ? 1 : all);
@@ -84,6 +88,61 @@ void Store::prefetch(const Request& request) {
   for (size_t t = 0; t < ids.size(); ++t) {
     for (const Ids& part : parts[t]) ids[t].insert(ids[t].end(), part.ids, part.ids + part.count);
   }
+  start_prefetch(std::move(ids));
+}
+
+std::vector<std::vector<Loan*>> Store::split(const Loans& loans) const {
+  std::vector<size_t> units;
+  for (const auto& table : tables_) units.push_back(table->box_units());
+  std::vector<std::vector<Loan*>> parts(tables_.size());
+  for (Loan* loan = loans.at; loan < loans.at + loans.count; ++loan) {
+    if (loan->table < 0) continue;
+    parts.at(loan->table).push_back(loan);
+    if (loan->place != kNoRecord &&
+        (loan->place + units[loan->table]) * kBoxUnit > loans.box_bytes) {
+      refuse("a record lies outside its box");
+    }
+  }
+  return parts;
+}
+
+void Store::prefetch(const Loans& loans) {
+  if (!queue_) return;
+  check();
+  Prefetch ids;
+  for (const std::vector<Loan*>& part : split(loans)) {
+    ids.emplace_back();
+    for (const Loan* loan : part) ids.back().push_back(loan->id);
+  }
+  start_prefetch(std::move(ids));
+}
+
+std::vector<Sighting> Store::lend(const Loans& loans, const Access* access,
+                                  const Sighting* sightings, int64_t count) {
+  const std::vector<std::vector<Loan*>> parts = split(loans);
+  std::vector<std::vector<Sighting>> sighted(tables()), admitted(tables());
+  for (int64_t i = 0; i < count; ++i) sighted.at(sightings[i].table).push_back(sightings[i]);
+  check();
+  const int all = threads_for(loans.count + count);
+  const bool by_table = tables() >= all;
+  each_piece(by_table ? all : 1, tables(), 1, [&](int64_t t, int64_t) {
+    tables_[t]->lend(parts[t], loans.box, by_table ? 1 : all);
+  });
+  each_piece(all, tables(), 1, [&](int64_t t, int64_t) {
+    if (access[t] == Access::kTrain) tables_[t]->admit_on_device(parts[t], sighted[t], admitted[t]);
+  });
+  std::vector<Sighting> result;
+  for (const auto& part : admitted) result.insert(result.end(), part.begin(), part.end());
+  return result;
+}
+
+void Store::take_back(const Loans& loans) {
+  std::vector<std::vector<Loan*>> parts = split(loans);
+  each_piece(threads_for(loans.count), tables(), 1,
+             [&](int64_t t, int64_t) { tables_[t]->take_back(parts[t], loans.box); });
+}
+
+void Store::start_prefetch(Prefetch ids) {
   const std::lock_guard lock(mutex_);
   if (!prefetcher_.joinable()) prefetcher_ = std::thread(&Store::serve_prefetches, this);
   if (prefetches_.size() == kMostPrefetches) prefetches_.pop_front();
@@ -115,16 +174,6 @@ void Store::stop_prefetches() {
   std::unique_lock lock(mutex_);
   prefetches_.clear();
   changed_.wait(lock, [&] { return !prefetching_; });
-}
-
-int64_t Store::evict(uint32_t step, const bool* expire) {
-  int64_t evicted = 0;
-  for (size_t t = 0; t < tables_.size(); ++t) {
-    if (table(t).is_over_budget() || (expire[t] && table(t).expires_rows())) {
-      evicted += exclusive(t).evict(step, expire[t]);
-    }
-  }
-  return evicted;
 }
 
 void Store::check() {

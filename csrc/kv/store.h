@@ -23,6 +23,14 @@ struct Request {
   const int64_t* first_bags;
 };
 
+// A list of loans, and the box that holds their records.
+struct Loans {
+  Loan* at;
+  int64_t count;
+  char* box;
+  size_t box_bytes;
+};
+
 class Store {
  public:
   // With no backing, all rows stay in memory.
@@ -33,14 +41,18 @@ class Store {
   Table& table(int64_t number) { return *tables_.at(number); }
   // For a table's exclusive methods: releases, and lets no prefetch run.
   Table& exclusive(int64_t number);
+  int64_t tables() const { return tables_.size(); }
   int threads() const;
 
   // `access` has an entry for each table. Malformed offsets are refused before any change.
   void acquire(const Request& request, const Access* access, uint32_t step, Slot* slots);
   void release();
   void prefetch(const Request& request);
-  // Enforces row budgets and, where a table's `expire` is set, the limits on age and frequency.
-  int64_t evict(uint32_t step, const bool* expire);
+  void prefetch(const Loans& loans);
+  // Returns the admissions. If a row cannot be read, there are none.
+  std::vector<Sighting> lend(const Loans& loans, const Access* access, const Sighting* sightings,
+                             int64_t count);
+  void take_back(const Loans& loans);
   void check();
   // Returns the backing's number of writes.
   int64_t flush();
@@ -53,6 +65,9 @@ class Store {
   using Prefetch = std::vector<std::vector<int64_t>>;  // ids by table
 
   std::vector<std::vector<Ids>> split(const Request& request, Slot* slots) const;
+  std::vector<std::vector<Loan*>> split(const Loans& loans) const;
+  int threads_for(int64_t ids) const;
+  void start_prefetch(Prefetch ids);
   void serve_prefetches();
   void stop_prefetches();
 

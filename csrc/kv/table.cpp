@@ -98,7 +98,7 @@ void Table::bring_in(const std::vector<Ids>& parts, int threads) {
 
 void Table::touch(const Ids& part, Access access, uint32_t step) {
   // Without a policy, a row that is marked needs nothing more, and its header is not fetched.
-  const bool counts = expires_rows() || policy_.max_rows;
+  const bool counts = counts_sightings();
   Slot unmarked[kIdsPerTask + 1];
   for (int64_t begin = 0; begin < part.count; begin += kIdsPerTask) {
     const int64_t end = std::min(part.count, begin + kIdsPerTask);
@@ -112,7 +112,7 @@ void Table::touch(const Ids& part, Access access, uint32_t step) {
       if (i + 2 * kLookahead < size) prefetch_line(&slab_.header(unmarked[i + 2 * kLookahead]));
       Header header = slab_.header(unmarked[i]);
       if (header.flags & kAbsent) {
-        if (!admit(unmarked[i], access)) continue;
+        if (!admit(slab_.id(unmarked[i]), access)) continue;
         header.flags &= ~kAbsent;
         header.seen = step;
         header.count = access == Access::kTrain ? uint32_t(policy_.admit_after - 1) : 0;
@@ -131,11 +131,11 @@ void Table::touch(const Ids& part, Access access, uint32_t step) {
   }
 }
 
-bool Table::admit(Slot slot, Access access) {
+bool Table::admit(int64_t id, Access access) {
   if (access == Access::kUpdate) return false;
   if (access == Access::kTrain && policy_.admit_after > 1) {
-    if (sightings_.add(slab_.id(slot), 1) < policy_.admit_after) return false;
-    sightings_.forget_latest(slab_.id(slot));
+    if (sightings_.add(id, 1) < policy_.admit_after) return false;
+    sightings_.forget_latest(id);
   }
   ++rows_;
   return true;

@@ -10,6 +10,7 @@
 #include <condition_variable>
 #include <functional>
 
+#include "kv/loans.h"
 #include "kv/sightings.h"
 #include "kv/slab.h"
 #include "kv/write_queue.h"
@@ -25,13 +26,6 @@ struct Policy {
   int64_t half_life = 0;
   int64_t max_rows = 0;
   bool by_frequency = false;
-};
-
-enum class Access : uint8_t {
-  kRead,    // changes nothing
-  kUpdate,  // rows that exist will change
-  kTrain,   // also a sighting, which may admit the id
-  kWrite,   // admits the id at once
 };
 
 struct Ids {
@@ -65,11 +59,22 @@ class Table {
   void restore(const int64_t* ids, int64_t count, const char* saved, int threads);
   Stats stats();
 
+  // For a device's cache. `loans` are of this table and of distinct ids, and nothing is acquired.
+  void lend(const std::vector<Loan*>& loans, char* box, int threads);
+  // Follows `lend`, for a lookup that can train.
+  void admit_on_device(const std::vector<Loan*>& loans, std::vector<Sighting>& sightings,
+                       std::vector<Sighting>& admitted);
+  // It may be repeated after a failure.
+  void take_back(std::vector<Loan*>& loans, const char* box);
+  size_t box_units() const;
+  size_t saved_bytes() const { return slab_.record_bytes() - kUnsavedBytes; }
+
   // Exclusive, and only when nothing is acquired.
   void write_back();
   bool is_over_budget() const { return policy_.max_rows && rows_ > policy_.max_rows; }
   bool expires_rows() const { return policy_.max_age || policy_.min_count; }
-  int64_t evict(uint32_t step, bool expire);
+  // Enforces the row budget and, with `expire`, the limits on age and frequency. Returns the ids.
+  std::vector<int64_t> evict(uint32_t step, bool expire);
   void erase(const int64_t* ids, int64_t count);
   void clear();
   // The next rows as a checkpoint holds them: records less their first word. False at the end.
@@ -104,7 +109,8 @@ class Table {
   bool any_loading(const std::vector<Ids>& parts) const;
   void bring_in(const std::vector<Ids>& parts, int threads);
   void touch(const Ids& part, Access access, uint32_t step);
-  bool admit(Slot slot, Access access);
+  bool counts_sightings() const { return expires_rows() || policy_.max_rows; }
+  bool admit(int64_t id, Access access);
   uint32_t count_at(const Header& header, uint32_t step) const;
   void pin(Slot slot);
   bool has_room() const;

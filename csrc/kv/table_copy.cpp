@@ -132,7 +132,7 @@ void Table::write(const int64_t* ids, int64_t count, const char* weights, uint32
 }
 
 void Table::restore(const int64_t* ids, int64_t count, const char* saved, int threads) {
-  const size_t bytes = slab_.record_bytes() - kUnsavedBytes;
+  const size_t bytes = saved_bytes();
   std::vector<char> record(slab_.record_bytes());
   put(ids, count, 0, threads, [&](int64_t first, const Ids& part) {
     const std::lock_guard lock(mutex_);

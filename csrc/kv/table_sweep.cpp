@@ -49,7 +49,7 @@ bool Table::visit_page(Cursor& cursor, const Visitor& visit) {
 }
 
 bool Table::next_page(Cursor& cursor, bool changed_only, Records& page) {
-  page.record_bytes = slab_.record_bytes() - kUnsavedBytes;
+  page.record_bytes = saved_bytes();
   page.ids.clear();
   page.bytes.clear();
   std::vector<char> packed(slab_.record_bytes());
@@ -61,10 +61,10 @@ bool Table::next_page(Cursor& cursor, bool changed_only, Records& page) {
 }
 
 // The choice depends on the rows alone, never on where they are kept.
-int64_t Table::evict(uint32_t step, bool expire) {
+std::vector<int64_t> Table::evict(uint32_t step, bool expire) {
   const int64_t kept = policy_.max_rows - policy_.max_rows / kHeadroom;
   const size_t excess = is_over_budget() ? rows_ - kept : 0;
-  if (!excess && !(expire && expires_rows())) return 0;
+  if (!excess && !(expire && expires_rows())) return {};
   std::vector<int64_t> victims;
   std::priority_queue<std::pair<uint64_t, int64_t>> least;  // worth and id
   const Visitor judge = [&](int64_t id, const Header& header, const char*) {
@@ -82,7 +82,7 @@ int64_t Table::evict(uint32_t step, bool expire) {
   for (; !least.empty(); least.pop()) victims.push_back(least.top().second);
   remove(victims);
   evicted_ += victims.size();
-  return victims.size();
+  return victims;
 }
 
 void Table::erase(const int64_t* ids, int64_t count) {

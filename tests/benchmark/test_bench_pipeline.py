@@ -58,7 +58,7 @@ def test_sharded_tables_reach_the_same_weights_and_leave_traces(flat):
 
 def test_key_value_tables_train_as_sharded_ones_do(flat, tmp_path):
     try:
-        native.rocksdb_library()
+        native.rocksdb_ops()
     except BuildError as error:
         missing(f"RocksDB ({error})")
     variants, loss = run(tmp_path, "--pipeline", "prefetch")

@@ -45,10 +45,10 @@ def test_bench_kv_notices_a_lost_write(monkeypatch, capsys):
 def test_build_makes_all_that_a_store_needs(kind, tmp_path, monkeypatch):
     store = store_of(kind, tmp_path / "store")
     (tmp_path / "spec.yaml").write_text(f"optimizer: partial_rowwise_adam\ndims: [{DIM}]")
-    with mock.patch.object(native, "standalone_library", wraps=native.standalone_library) as built:
+    with mock.patch.object(native, "standalone_ops", wraps=native.standalone_ops) as built:
         assert main(["build", str(tmp_path / "spec.yaml"), "--store", kind]) == 0
     monkeypatch.setenv("TBEGEN_NO_COMPILE", "1")
-    with mock.patch.object(native, "standalone_library", wraps=native.standalone_library) as used:
+    with mock.patch.object(native, "standalone_ops", wraps=native.standalone_ops) as used:
         train(module(store), [0])
     assert used.called and all(call in built.call_args_list for call in used.call_args_list)
 

@@ -10,7 +10,8 @@ CSRC = HERE.parents[1] / "csrc"
 
 
 def test_the_scenarios_pass_with_no_race(tmp_path):
-    names = ["index", "slab", "store", "table", "table_copy", "table_sweep", "write_queue"]
+    names = ["index", "slab", "store", "table", "table_copy", "table_loans", "table_sweep"]
+    names.append("write_queue")
     sources = [*(CSRC / "kv" / f"{name}.cpp" for name in names), CSRC / "common" / "batch.cpp"]
     # As one unit, the standard headers are compiled once.
     unit = "".join(f'#include "{path}"\n' for path in [*sources, HERE / "store_scenarios.cpp"])

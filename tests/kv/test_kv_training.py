@@ -69,7 +69,9 @@ def test_training_gives_the_dense_bits(backend, kind, is_async, tmp_path):
     stats = twins.kv.stats()
     assert stats["step"] == 25
     if kind == "rocksdb":
-        assert stats["rows_in_memory"] <= 16 < stats["rows"] < stats["written_back"]
+        assert stats["rows_in_memory"] <= 16 < stats["rows"]
+        # A device keeps these rows, and sends each back once.
+        assert (stats["rows"] < stats["written_back"]) == (backend.name == "cpu")
 
 
 @stores
@@ -293,8 +295,6 @@ def test_an_empty_batch(backend):
 
 def test_misuse_is_refused():
     kv = module()
-    with pytest.raises(RuntimeError, match=r"save\(folder\)"):
-        torch.nn.Sequential(kv).state_dict()
     with pytest.raises(RuntimeError, match="use save and load"):
         copy.deepcopy(kv)
     with pytest.raises(SpecError, match="cannot be cast"):

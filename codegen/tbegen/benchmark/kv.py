@@ -21,7 +21,7 @@ from tbegen.kv import DramStore, KeyValueEmbedding, KeyValueTable, RocksDBStore,
 from tbegen.optim import SGD
 from tbegen.runtime import memory
 from tbegen.spec.validation import MAX_DIM
-from tbegen.toolchain.standalone import standalone_library
+from tbegen.toolchain.standalone import standalone_ops
 
 Name = Literal["dram", "unordered_map", "rocksdb"]
 
@@ -79,21 +79,21 @@ class _UnorderedMap:
     """A map of vectors. Threads share its reads, and an id that it lacks reads as zeros."""
 
     def __init__(self, dim: int) -> None:
-        self._library = standalone_library("kv_baseline", {})
-        self._map = native.call(self._library, "map_open", dim)
+        self._ops = standalone_ops("kv_baseline", {})
+        self._map = native.call(self._ops.open, dim)
 
     def read(self, table: int, ids: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-        native.call(self._library, "map_read", self._map, ids, len(ids), out)
+        native.call(self._ops.read, self._map, ids, out)
         return out
 
     def write(self, table: int, ids: torch.Tensor, rows: torch.Tensor) -> None:
-        native.call(self._library, "map_write", self._map, ids, len(ids), rows)
+        native.call(self._ops.write, self._map, ids, rows)
 
     def flush(self) -> None:
         """Nothing is ever pending."""
 
     def close(self) -> None:
-        native.call(self._library, "map_close", self._map)
+        native.call(self._ops.close, self._map)
 
 
 def run(config: Config, recorder: Recorder) -> None:

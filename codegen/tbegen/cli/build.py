@@ -45,14 +45,14 @@ def run(args: argparse.Namespace) -> int:
         if args.report:
             _report(built)
         for target in each.signature.targets:
-            if args.device_cache and target != "cpu":
+            if (args.device_cache or args.store) and target != "cpu":
                 build_device_cache(target)
     if args.store:
         from tbegen.kv import native  # which imports torch's compiler, and takes seconds
 
-        native.store_library()
+        native.store_ops()
         if "rocksdb" in args.store:
-            native.rocksdb_library()
+            native.rocksdb_ops()
     return 0
 
 

@@ -13,15 +13,17 @@ from tbegen.compiler import Plan
 from tbegen.engine import Engine
 from tbegen.errors import SpecError
 from tbegen.interrupts import uninterrupted
-from tbegen.kv import checkpoint
-from tbegen.kv.engine import KeyValueEngine, host_ids
+from tbegen.kv import checkpoint, state_dict
+from tbegen.kv.engine import KeyValueEngine
 from tbegen.kv.part import Saved
+from tbegen.kv.placement import host_ids
 from tbegen.kv.stores import DramStore, OpenStore, RocksDBStore
 from tbegen.kv.table import KeyValueTable
-from tbegen.nn import arguments
-from tbegen.nn.base import ParameterlessTables, Transform, transformed
+from tbegen.nn import arguments, cached
+from tbegen.nn.base import Load, ParameterlessTables, Transform, transformed
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import FusedLookup, TableGroup, make_batch, memory, plan_for
+from tbegen.runtime.batch import require_ids
 from tbegen.runtime.compiling import uncompiled
 from tbegen.spec import Optimizer, Signature
 from tbegen.spec.table import TableIndex, named_tables
@@ -52,6 +54,7 @@ class KeyValueEmbedding(ParameterlessTables):
         output_dtype: torch.dtype = torch.float32,
         stochastic_rounding: bool = True,
         grad_scaler: torch.amp.GradScaler | None = None,
+        device_cache_bytes: int | None = None,
         device: torch.device | str | int | None = None,
         backend: str = "auto",
     ) -> None:
@@ -76,12 +79,16 @@ class KeyValueEmbedding(ParameterlessTables):
         )
         arguments.require_supported(signature)
         device = torch.empty(0, device=device).device
+        if device_cache_bytes is not None:
+            device_cache_bytes = cached.checked_budget(
+                device_cache_bytes, optimizer, backend, device
+            )
         self._backend = backend
         self._index_of = TableIndex(table.name for table in named)
         plan = self._plan(signature, device)
         self.optimizer = FusedOptimizer(optimizer, grad_scaler)
         opened = OpenStore(store, named, plan, seed)
-        self._engine = KeyValueEngine(opened, named, features, evict_every)
+        self._engine = KeyValueEngine(opened, named, features, evict_every, device_cache_bytes)
         self._attach(plan, device)
 
     @uncompiled
@@ -112,10 +119,13 @@ class KeyValueEmbedding(ParameterlessTables):
         *,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """Start to read a coming batch's rows from disk. It changes no value and adds no row."""
+        """Start to bring in a coming batch's rows. It changes no value and adds no row."""
         sizes, features = batch_size_per_feature_per_rank, len(self._engine.features)
-        indices, offsets = host_ids("indices", indices), host_ids("offsets", offsets)
-        self._engine.prefetch(make_batch(indices, offsets, None, sizes, features, indices.device))
+        require_ids("indices", indices)
+        require_ids("offsets", offsets)
+        device = self._group.device
+        indices, offsets = indices.to(device), offsets.to(device)
+        self._engine.prefetch(make_batch(indices, offsets, None, sizes, features, device))
 
     def read(
         self, table: str | int, ids: torch.Tensor, *, out: torch.Tensor | None = None
@@ -146,14 +156,16 @@ class KeyValueEmbedding(ParameterlessTables):
             )
         rows = rows.detach().to("cpu", self.signature.dtype).resolve_neg().contiguous()
         with self._changing():
-            self._engine.native("write", index, ids, len(ids), rows, self._engine.clock.step)
+            self._engine.placement.forget(index, ids)
+            self._engine.native("write", index, ids, rows, self._engine.clock.step)
 
     @uninterrupted()
     def delete(self, table: str | int, ids: torch.Tensor) -> None:
         """Remove the rows of these ids, where they have any."""
         index, ids = self._index_of(table), host_ids("ids", ids)
         with self._changing():
-            self._engine.native("erase", index, ids, len(ids))
+            self._engine.placement.forget(index, ids)
+            self._engine.native("erase", index, ids)
 
     @uninterrupted()
     def evict(self) -> int:
@@ -165,13 +177,14 @@ class KeyValueEmbedding(ParameterlessTables):
     def stats(self) -> dict[str, Any]:
         """Totals, and under "tables" each table's share, by name."""
         engine = self._engine
-        with engine.settled():
+        with engine.settled(needs_rows=False):
+            on_device = engine.placement.stats()
             tables = {t.name: engine.native.table_stats(i) for i, t in enumerate(engine.tables)}
             totals = Counter(engine.native.store_stats())
         for stats in tables.values():
             totals.update(stats)
         totals["bytes"] += totals["queue_bytes"] + totals["rocksdb_bytes"]
-        return {**totals, "step": engine.clock.step, "tables": tables}
+        return {**totals, **on_device, "step": engine.clock.step, "tables": tables}
 
     @uninterrupted()
     def flush(self) -> None:
@@ -233,7 +246,7 @@ class KeyValueEmbedding(ParameterlessTables):
                 f"{list(shape)} that needs no gradient"
             )
         with self._engine.settled():
-            self._engine.native("read", table, ids, len(ids), list(columns).index(name), rows)
+            self._engine.native("read", table, ids, list(columns).index(name), rows)
         torch.autograd.graph.increment_version(rows)
         return rows.to(self._group.device) if out is None else out
 
@@ -292,11 +305,38 @@ class KeyValueEmbedding(ParameterlessTables):
                 self._attach(plan, device)
         return self
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(
-            "a KeyValueEmbedding may be larger than memory, so it has no state_dict; call its "
-            "save(folder), and take the state_dict of the model's other modules"
-        )
+    @uninterrupted()
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        if self._engine.store.folder:
+            raise RuntimeError(
+                "a KeyValueEmbedding in a RocksDBStore may be larger than memory, so it has no "
+                "state_dict; call its save(folder), and take the state_dict of the model's other "
+                "modules"
+            )
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        with self._releasing():
+            entries = state_dict.entries(self._engine)
+        destination.update({prefix + key: tensor for key, tensor in entries.items()})
+
+    @uninterrupted(second_stops=True)
+    def _load_from_state_dict(self, *args: Any) -> None:
+        load, engine = Load(*args), self._engine
+        left = load.leave_to(super()._load_from_state_dict)
+        ours, given = state_dict.kinds(engine), load.entries()
+        has_ours = any(key in given for key in ours)
+        missing = [key for key in ours if key not in given and not engine.store.folder]
+        problem = next(state_dict.problems(engine, given, load.prefix), None) if has_ours else None
+        if has_ours and engine.store.folder:
+            problem = (
+                f"{load.prefix}version: a RocksDBStore takes no state_dict; load it into a "
+                "DramStore, save(folder) there, and load(folder) here"
+            )
+        unexpected = [key for key in left if key not in ours]
+        if load.accepts(missing, unexpected, [problem] if problem else []) and has_ours:
+            with self._changing(to_load=True):
+                state_dict.load(engine, given)
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("a KeyValueEmbedding cannot be copied or pickled; use save and load")

@@ -10,7 +10,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,11 +21,12 @@ from tbegen.interrupts import uninterrupted
 from tbegen.kv import native
 from tbegen.kv.clock import Clock
 from tbegen.kv.files import StoreError
-from tbegen.kv.placement import InPlace, Placed, Staged
+from tbegen.kv.on_device import OnDevice
+from tbegen.kv.placement import InPlace, Placed
 from tbegen.kv.stores import OpenStore
-from tbegen.kv.table import KeyValueTable, first_values_key
+from tbegen.kv.table import KeyValueTable, first_values_key, may_evict
 from tbegen.runtime import new_storage, torch_private
-from tbegen.runtime.batch import check_layout, first_bags, require_ids
+from tbegen.runtime.batch import check_layout
 from tbegen.spec import Table
 
 _MOST_HELD = 4
@@ -35,11 +36,6 @@ class _Held(NamedTuple):
     placed: Placed
     access: bytes
     versions: tuple[int, ...]
-
-
-def host_ids(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    require_ids(name, tensor)
-    return tensor.to("cpu", torch.int64).contiguous()
 
 
 def _versions(batch: Batch) -> tuple[int, ...]:
@@ -53,6 +49,7 @@ class KeyValueEngine:
         tables: Sequence[KeyValueTable],
         features: Sequence[int],
         evict_every: int,
+        device_cache_bytes: int | None,
     ) -> None:
         self.store, self.native, self.tables, self.features = store, store.native, tables, features
         self.frozen: set[int] = set()
@@ -62,8 +59,8 @@ class KeyValueEngine:
         self.last_saved: str | None = None
         self.is_half_loaded = False
         self.lock = forks.new_lock()
-        self._evict_every = evict_every
-        self._evicts = any(table.max_rows or table.max_age or table.min_count for table in tables)
+        self._evict_every, self._budget = evict_every, device_cache_bytes
+        self._evicts = any(map(may_evict, tables))
         self._held: list[_Held] = []
         self._is_updating = self._expiry_is_due = self._is_closed = False
         self._process = os.getpid()
@@ -76,8 +73,11 @@ class KeyValueEngine:
         self._blank = new_storage(
             tables, self.features, [], None, device, counts_frozen=plan.reads_step
         )
-        placement = InPlace if plan.signature.targets == ("cpu",) else Staged
-        self._placement = placement(plan, self._blank, backend, self.native)
+        self.placement: InPlace | OnDevice = (
+            InPlace(plan, self._blank, backend, self.native)
+            if plan.signature.targets == ("cpu",)
+            else OnDevice(plan, self._blank, backend, self.store, self.tables, self._budget)
+        )
         self._pooling = plan.signature.pooling
         self.set_clock(self.clock)
         return self._blank
@@ -88,12 +88,14 @@ class KeyValueEngine:
         counters = (blank.step, blank.seed, *blank.frozen_steps)
         for counter, value in zip(counters, (*clock[:2], *clock.frozen_steps), strict=False):
             counter.fill_(value)
-        for index, table in enumerate(self.tables):
-            self.native("set_key", index, first_values_key(clock.seed, table))
+        keys = [first_values_key(clock.seed, table) for table in self.tables]
+        for table, key in enumerate(keys):
+            self.native("set_key", table, key)
+        self.placement.reset(keys)
 
     @uninterrupted()
     def lookup(self, batch: Batch, ticket: int = 0) -> torch.Tensor:
-        with self.settled():
+        with self._stepping():
             if len(self._held) >= _MOST_HELD:
                 self._release()
             # A lookup inside a backward is a checkpoint's recomputation, and no new sighting.
@@ -101,23 +103,23 @@ class KeyValueEngine:
             is_sighting = can_train and torch_private.backward_id() == torch_private.NO_BACKWARD
             must_hold = self.keeps_graph or bool(self._held)
             try:
-                placed = self._acquire(batch, native.TRAIN if is_sighting else native.READ)
-                engine, (rows,) = self._placement.prepare([placed], to_update=False)
-                return engine.lookup(rows)
+                placed = self._acquire(batch, native.TRAIN if is_sighting else native.READ, ticket)
+                engine, (rows,), ticket = self.placement.prepare([placed])
+                return engine.lookup(rows, ticket)
             finally:
                 if not must_hold:
                     self._release()
 
     @uninterrupted()
     def winners(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        with self.settled():
-            engine, (rows,) = self._placement.prepare([self._for_update(batch)], to_update=False)
+        with self._stepping():
+            engine, (rows,), _ = self.placement.prepare([self._for_update(batch)])
             return engine.winners(rows)
 
     @uninterrupted()
     def sample_weight_gradient(self, batch: Batch, grad: torch.Tensor) -> torch.Tensor:
-        with self.settled():
-            engine, (rows,) = self._placement.prepare([self._for_update(batch)], to_update=False)
+        with self._stepping():
+            engine, (rows,), _ = self.placement.prepare([self._for_update(batch)])
             return engine.sample_weight_gradient(rows, grad)
 
     @uninterrupted()
@@ -128,15 +130,19 @@ class KeyValueEngine:
             except FloatingPointError:  # the last update's, which must not cost this one
                 self.update(lookups, step)
                 raise
-        with self.settled():
+        with self._stepping():
             if step.skip is not None and step.skip.item():  # the host keeps the step
                 self._release()
                 return
             placed = [self._for_update(lookup.batch) for lookup in lookups]
-            engine, batches = self._placement.prepare(placed, to_update=True)
+            engine, batches, ticket = self.placement.prepare(placed, self._access(native.UPDATE))
+            slotted = [
+                Lookup(batch, each.grad, ticket=ticket if ticket == each.ticket else 0)
+                for batch, each in zip(batches, lookups, strict=True)
+            ]
             self._is_updating = True
             try:
-                engine.update(list(map(Lookup, batches, [each.grad for each in lookups])), step)
+                engine.update(slotted, step)
             except FloatingPointError:  # the other rows were updated
                 self._advance(step)
                 raise
@@ -144,7 +150,7 @@ class KeyValueEngine:
 
     @uninterrupted()
     def follow(self) -> None:
-        with self.settled():
+        with self._stepping():
             pass
 
     @uninterrupted()
@@ -161,38 +167,41 @@ class KeyValueEngine:
             self._require_usable()
             # Settling visits every table, and is needed only for what the last step left to do.
             is_behind = self._is_updating or self._expiry_is_due
-            with self.settled() if is_behind else contextlib.nullcontext():
+            with self._stepping() if is_behind else contextlib.nullcontext():
                 (self.frozen.add if frozen else self.frozen.discard)(table)
 
+    @uninterrupted()
     def prefetch(self, batch: Batch) -> None:
         with self.lock:
             self._require_usable()
-            with self._request(batch) as (request, _, _):
-                self.native("prefetch", request)
+            check_layout(batch, len(self.features), self._pooling)
+            self.placement.prefetch(batch)
 
     @contextlib.contextmanager
-    def settled(self, *, release: bool = False, to_load: bool = False) -> Iterator[None]:
+    def settled(
+        self, *, release: bool = False, to_load: bool = False, needs_rows: bool = True
+    ) -> Iterator[None]:
         """Exclusive use, once the last update and the evictions after it are in the store.
 
-        The caller holds Ctrl-C back.
+        Unless it `needs_rows`, a device may keep newer ones. The caller holds Ctrl-C back.
         """
-        with self.lock:
-            self._require_usable(to_load)
-            if self._is_updating:
-                self._finish_update()
-            elif release:
-                self._release()
-            if self._evicts and not self._held and not to_load:
-                self.evict(expire=self._expiry_is_due)
-                self._expiry_is_due = False
+        with self._stepping(release, to_load):
+            self.placement.raise_errors()
+            if needs_rows:
+                self.placement.return_rows()
             yield
 
     def evict(self, *, expire: bool) -> int:
         """A frozen table has no sightings, so its rows must not expire for lack of them."""
-        expiring = bytes(expire and table not in self.frozen for table in range(len(self.tables)))
-        evicted = self.native("evict", self.clock.step, expiring)
-        self.evicted += evicted
-        return evicted
+        expiring = [int(expire and table not in self.frozen) for table in range(len(self.tables))]
+        before = self.evicted
+        for table in self.native("due", expiring):
+            self.placement.return_rows()
+            removed = self.native("evict", table, self.clock.step, bool(expiring[table]))
+            ids = native.viewed(removed, torch.int64)
+            self.evicted += len(ids)
+            self.placement.forget(table, ids)
+        return self.evicted - before
 
     @uninterrupted()
     def close(self, discard: bool = False) -> None:
@@ -211,17 +220,34 @@ class KeyValueEngine:
                     raise
             try:
                 if self._is_updating:
-                    self._placement.finish_update()
+                    self.placement.finish_update()
+                self.placement.raise_errors()
             finally:
                 self._is_closed = True
                 self._held = []
+                vars(self).pop("placement", None)
                 self.store.close()
 
     def __del__(self) -> None:
-        try:
-            self.close()
-        finally:
-            self.close(discard=True)
+        with torch_private.outside_tracers():
+            try:
+                self.close()
+            finally:
+                self.close(discard=True)
+
+    @contextlib.contextmanager
+    def _stepping(self, release: bool = False, to_load: bool = False) -> Iterator[None]:
+        """Like `settled`, but the host waits for a device only if rows must be evicted."""
+        with self.lock:
+            self._require_usable(to_load)
+            if self._is_updating:
+                self._finish_update()
+            elif release:
+                self._release()
+            if self._evicts and not self._held and not to_load:
+                self.evict(expire=self._expiry_is_due)
+                self._expiry_is_due = False
+            yield
 
     def _require_usable(self, to_load: bool = False) -> None:
         if self._is_closed:
@@ -237,8 +263,8 @@ class KeyValueEngine:
 
     def _finish_update(self) -> None:
         try:
-            self._placement.finish_update()
-        except FloatingPointError:  # the other rows were updated, and have yet to be stored
+            self.placement.finish_update()
+        except FloatingPointError:  # the other rows were updated
             self._finish_update()
             raise
         self._release()
@@ -246,7 +272,7 @@ class KeyValueEngine:
 
     def _release(self) -> None:
         self._held = []
-        self.native("release")
+        self.placement.release()
 
     def _for_update(self, batch: Batch) -> Placed:
         for placed, access, versions in reversed(self._held):
@@ -267,26 +293,13 @@ class KeyValueEngine:
             access[table] = native.READ
         return bytes(access)
 
-    def _acquire(self, batch: Batch, wanted: int) -> Placed:
+    def _acquire(self, batch: Batch, wanted: int, ticket: int | None = None) -> Placed:
+        """What the kernels would refuse must insert nothing."""
+        check_layout(batch, len(self.features), self._pooling)
         access = self._access(wanted)
-        with self._request(batch) as (request, offsets, firsts):
-            slots = torch.empty(len(batch.indices), dtype=torch.int32, device="cpu")
-            self.native("acquire", request, access, self.clock.step, slots)
-        placed = Placed(batch, slots, offsets, firsts)
+        placed = self.placement.acquire(batch, access, self.clock.step, ticket)
         self._held.append(_Held(placed, access, _versions(batch)))
         return placed
-
-    @contextlib.contextmanager
-    def _request(self, batch: Batch) -> Iterator[tuple[Any, torch.Tensor, list[int]]]:
-        """A `Request` of csrc/kv/store.h. What the kernels would refuse must insert nothing."""
-        features = len(self.features)
-        check_layout(batch, features, self._pooling)
-        ids, offsets = host_ids("indices", batch.indices), host_ids("offsets", batch.offsets)
-        firsts = first_bags(batch, features)
-        lists = torch.tensor([*self.features, *firsts], dtype=torch.int64, device="cpu")
-        members = [ids.data_ptr(), len(ids), offsets.data_ptr(), features]
-        members += [lists.data_ptr(), lists.data_ptr() + 8 * features]
-        yield native.numbers(members), offsets, firsts
 
 
 _open_engines: "weakref.WeakSet[KeyValueEngine]" = weakref.WeakSet()

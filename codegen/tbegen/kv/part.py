@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import attrs
+import torch
 
 from tbegen.kv import files
 from tbegen.kv.files import StoreError
@@ -22,6 +23,7 @@ FORM = {"name": NAME, "bytes": forms.COUNT, "sha256": str}
 
 _CHUNK = struct.Struct("<IIQ")  # kind, table, count
 _DELETIONS, _ROWS, _SIGHTINGS = range(3)
+_RESTORING_OPS = {_DELETIONS: "erase", _ROWS: "restore", _SIGHTINGS: "add_sightings"}
 _BLOCK_BYTES = 2 << 20
 
 
@@ -44,7 +46,7 @@ def write(store: NativeStore, path: Path, incremental: bool) -> tuple[dict[str, 
     with path.open("xb") as file:
         for kind, table, count, contents in _contents(store, incremental):
             counts[kind] += count
-            for data in (memoryview(_CHUNK.pack(kind, table, count)), *contents):
+            for data in (bytearray(_CHUNK.pack(kind, table, count)), *map(_memory_of, contents)):
                 checksum.update(data)
                 file.write(data)
         file.flush()
@@ -90,12 +92,9 @@ def read(store: NativeStore, path: Path, is_last: bool) -> None:
             contents = list(map(bytearray, sizes))
             if list(map(file.readinto, contents)) != sizes:
                 raise _malformed(file)
-            if kind == _ROWS:
-                store.restore_rows(table, *contents)
-            elif kind == _DELETIONS:
-                store.restore_deletions(table, *contents)
-            elif is_last:  # each part has all the candidates
-                store.restore_sightings(table, *contents)
+            if kind != _SIGHTINGS or is_last:  # each part has all the candidates
+                tensors = [torch.frombuffer(data, dtype=torch.uint8) for data in contents]
+                store(_RESTORING_OPS[kind], table, *tensors)
 
 
 def _headers(store: NativeStore, file: BinaryIO) -> Iterator[tuple[int, int, list[int]]]:
@@ -115,6 +114,13 @@ def _headers(store: NativeStore, file: BinaryIO) -> Iterator[tuple[int, int, lis
         yield kind, table, sizes
 
 
+def _memory_of(data: torch.Tensor) -> bytearray:
+    """By a copy, because a tensor is a buffer only through numpy."""
+    memory = bytearray(len(data))
+    torch.frombuffer(memory, dtype=torch.uint8).copy_(data)
+    return memory
+
+
 def _malformed(file: BinaryIO) -> StoreError:
     return StoreError(
         f"{file.name} is malformed, or changed while it was read; restore it or use another "
@@ -124,17 +130,17 @@ def _malformed(file: BinaryIO) -> StoreError:
 
 def _contents(
     store: NativeStore, incremental: bool
-) -> Iterator[tuple[int, int, int, Sequence[memoryview]]]:
+) -> Iterator[tuple[int, int, int, Sequence[torch.Tensor]]]:
     """The kind, table, count and contents of each."""
 
-    def split(kind: int, table: int, data: memoryview, size: int) -> Iterator[Any]:
+    def split(kind: int, table: int, data: torch.Tensor, size: int) -> Iterator[Any]:
         for start in range(0, len(data), _BLOCK_BYTES):
             block = data[start : start + _BLOCK_BYTES]
             yield kind, table, len(block) // size, [block]
 
     for table in range(len(store.columns)):
-        if incremental and (deleted := store.deletions(table)):
+        if incremental and (deleted := store.deletions(table)) is not None:
             yield from split(_DELETIONS, table, deleted, 8)
         for ids, rows in store.pages(table, changed_only=incremental):
             yield _ROWS, table, len(ids) // 8, [ids, rows]
-        yield from split(_SIGHTINGS, table, store.sightings(table), 16)
+        yield from split(_SIGHTINGS, table, store("sightings", table), 16)

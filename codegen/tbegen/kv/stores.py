@@ -70,7 +70,7 @@ class RocksDBStore(_Store):
     direct_io: bool = attrs.field(default=False, validator=is_flag, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        native.rocksdb_library()
+        native.rocksdb_ops()
 
 
 class OpenStore:
@@ -87,7 +87,7 @@ class OpenStore:
         self.folder = store.path if isinstance(store, RocksDBStore) else None
         self.first_clock = Clock(0, seed, (0,) * len(tables))
         self._record: dict[str, Any] = {}
-        native.store_library()  # built before a folder is touched
+        native.store_ops()  # built before a folder is touched
         with contextlib.ExitStack() as resources:
             backing, writes, queue_bytes, cache_rows = 0, 0, 0, 0
             if isinstance(store, RocksDBStore):
@@ -100,7 +100,7 @@ class OpenStore:
                 queue_bytes,
                 plan.signature.enable_async_update,
             )
-            resources.callback(self.native, "close")
+            resources.callback(self.native.close)
             for table in tables:
                 self.native.add_table(table, row_columns(table, plan), max(cache_rows, 1))
             if self._record:
@@ -159,9 +159,10 @@ class OpenStore:
                         "use a new or empty folder"
                     )
                 (folder / _UNFINISHED).touch()
-        writes = native.numbers([self._record.get("writes", -1)])
-        options = (os.fsencode(folder), store.rocksdb_bytes, store.direct_io, writes)
-        return native.call(native.rocksdb_library(), "kv_open_rocksdb", *options), writes[0]
+        options = (native.bytes_tensor(os.fsencode(folder)), store.rocksdb_bytes, store.direct_io)
+        known = self._record.get("writes", -1)
+        backing, writes = native.call(native.rocksdb_ops().open, *options, known)
+        return backing, writes
 
     def _resume(self, writes: int) -> None:
         was_flushed = writes == self._record["writes"]

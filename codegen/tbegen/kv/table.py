@@ -39,8 +39,12 @@ class KeyValueTable:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1, most))
 
 
+def may_evict(table: KeyValueTable) -> bool:
+    return bool(table.max_rows or table.max_age or table.min_count)
+
+
 def first_values_key(seed: int, table: KeyValueTable) -> int:
-    """With the id, this decides a row's first value. See csrc/kv/slab.cpp."""
+    """With the id, this decides a row's first value. See csrc/kv/first_values.h."""
     text = f"{FIRST_VALUES_VERSION}:{seed}:{table.name}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.sha256(text).digest()[:8], "little", signed=True)
 
@@ -71,10 +75,12 @@ def schema(tables: Sequence[KeyValueTable], plan: Plan) -> dict[str, Any]:
     }
 
 
-def require_schema(ours: Mapping[str, Any], stored: Mapping[str, Any], place: object) -> None:
+def require_schema(
+    ours: Mapping[str, Any], stored: Mapping[str, Any], place: object, other: str = "another folder"
+) -> None:
     for key, value in ours.items():
         if stored.get(key) != value:
             raise SpecError(
                 f"{place} has another schema: it holds {key} {stored.get(key)!r:.300}, and the "
-                f"module has {value!r:.300}; build the module as it was, or use another folder"
+                f"module has {value!r:.300}; build the module as it was, or use {other}"
             )

@@ -61,7 +61,7 @@ class Binding:
             [tensor.detach() for tensor in host_tensors(storage, placements)],
             [field for _, *fields in pools.values() for field in fields],
             [keys for keys, *_ in pools.values()],
-            [_queue_length(plan, slots, dim) for dim, slots in layout.slots.items()],
+            [queue_length(plan, slots, dim) for dim, slots in layout.slots.items()],
             [_NO_POOL.get(placement) or numbers[table.dim] for table, placement in pairs],
             [table.rows for table in tables],
             padding_rows(tables),
@@ -112,7 +112,7 @@ def _new_pool(plan: Plan, slots: int, dim: int, device: torch.device) -> list[Te
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in kinds]
 
 
-def _queue_length(plan: Plan, slots: int, dim: int) -> int:
+def queue_length(plan: Plan, slots: int, dim: int) -> int:
     if not plan.signature.enable_async_update:
         return 0
     return min(-(-slots // _SLOTS_FOR_QUEUED), _MOST_QUEUED_BYTES // record_bytes(plan, dim))

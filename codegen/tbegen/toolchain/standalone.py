@@ -25,6 +25,15 @@ def standalone_library(name: str, definitions: Mapping[str, str]) -> ctypes.CDLL
     return _loaded(Cache.current(), Settings.current(()), name, tuple(definitions.items()))
 
 
+def standalone_ops(name: str, definitions: Mapping[str, str]) -> Any:
+    """The ops that such a library registers under its own name."""
+    entry = _found(Cache.current(), Settings.current(()), name, tuple(definitions.items()))
+    if name not in _registered:  # a second copy could not register its ops
+        _opened(entry)
+        _registered.add(name)
+    return getattr(torch.ops, f"tbegen_{name}")
+
+
 def device_cache_ops(target: str) -> Any:
     """The ops of csrc/cache, for "cuda" or "cuda-emulator"."""
     name = _device_cache_name(target)
@@ -60,6 +69,9 @@ def _entry(
     """The library is linked with the runtimes of `targets`."""
     folder = cache.runtimes / f"{name}-{short_digest(resources.digest(), settings, definitions)}"
     return cache.intact(folder) or _build(cache, settings, name, dict(definitions), folder, targets)
+
+
+_found = functools.cache(_entry)
 
 
 def _opened(entry: Entry) -> ctypes.CDLL:
