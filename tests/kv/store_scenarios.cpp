@@ -216,6 +216,33 @@ void training_loses_no_update(int tables, int64_t cache_rows, bool in_background
   EXPECT(disk.records.size() == rows);
 }
 
+// A "device" borrows rows and returns them changed, while a prefetch reads them.
+void loans_lose_no_update(int64_t cache_rows, bool in_background) {
+  constexpr int64_t kRows = 60, kSpace = 200;
+  Disk disk;
+  Store store(std::make_unique<FakeBacking>(disk), {3, 0, 2000, in_background});
+  store.add_table({2, tbegen::Dtype::kFloat32, {8}, {}}, {}, cache_rows);
+  const Access access = Access::kTrain;
+  std::vector<int64_t> model(kSpace), box(kRows * kBoxUnit / 8);
+  std::vector<Loan> listed(kRows);
+  const Loans loans{listed.data(), kRows, reinterpret_cast<char*>(box.data()), box.size() * 8};
+  for (int64_t step = 0; step < 150; ++step) {
+    for (uint32_t i = 0; i < kRows; ++i) listed[i] = {(step * 37 + i) % kSpace, 0, i, 0, 0};
+    store.prefetch(loans);
+    store.lend(loans, &access, nullptr, 0);
+    store.prefetch(loans);
+    for (uint32_t i = 0; i < kRows; ++i) {
+      int64_t& value = box[i * kBoxUnit / 8];
+      EXPECT((listed[i].place == kNoRecord ? 0 : value) == model[listed[i].id]);
+      value = ++model[listed[i].id];
+      listed[i].place = i;
+    }
+    store.take_back(loans);
+  }
+  store.flush();
+  EXPECT(store.table(0).stats().rows == kSpace && disk.records.size() == kSpace);
+}
+
 }  // namespace
 
 int main() {
@@ -225,6 +252,7 @@ int main() {
   for (bool in_background : {false, true}) {
     a_failed_write_is_reported_and_retried(in_background);
     for (int64_t cache_rows : {1, 150}) training_loses_no_update(2, cache_rows, in_background, 40);
+    for (int64_t cache_rows : {1, 80}) loans_lose_no_update(cache_rows, in_background);
     training_loses_no_update(3, 700, in_background, 300);
   }
   for (int tables : {1, 3}) training_loses_no_update(tables, 0, false, 5000);
