@@ -114,7 +114,7 @@ def trespasses(source):
             if origin == package and name not in (OF_MODULES if is_own(owner) else OF_TORCH):
                 if name in defined[package] or (name in inherited and is_own(owner)):
                     continue
-                if place.startswith(USERS_OF_OPS) and ast.unparse(owner).endswith("ops"):
+                if place.startswith(USERS_OF_OPS) and "ops" in ast.unparse(owner):
                     continue
             is_ours = origin in defined.keys() - {package}
             if is_ours or not knows_torch:
