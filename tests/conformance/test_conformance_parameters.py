@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from conformance_kits import ADAM, ASYNC, MEAN
 from conformance_support import (
     HERE,
+    REFERENCE,
     assert_near,
     assert_same,
     from_bags,
@@ -22,6 +23,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.optim.swa_utils import AveragedModel
 
 from tbegen import Table, optim
+from tbegen.errors import SpecError, TrainingError
 
 KITS = pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
 MODES = pytest.mark.parametrize("mode", [{}, {"optimizer": None}], ids=["fused", "parameters"])
@@ -155,6 +157,45 @@ def test_a_replaced_parameter_is_the_table_from_then_on(backend, compiled):
     module.tables.user.weight = torch.nn.Parameter(torch.ones(11, 16, device=backend.device))
     with pytest.raises(ValueError, match=r"tables.user.weight now has shape \[11, 16\]"):
         train(run, inputs)
+
+
+def thawed(module):
+    return copy.deepcopy(module.requires_grad_(False)).requires_grad_(True)
+
+
+def assigned(module):
+    module.load_state_dict(copy.deepcopy(module.state_dict()), assign=True)
+    return module
+
+
+@KITS
+@pytest.mark.parametrize("history", [lambda m: m, thawed, assigned, lambda m: m.bfloat16().float()])
+def test_another_use_of_a_table_in_the_loss_is_refused(kit, history):
+    module, twin = (history(kit.module(REFERENCE)) for _ in range(2))
+    inputs, weight = random_inputs(REFERENCE, kit.tables), module.tables.item.weight
+    with pytest.raises(TrainingError, match=r"'item' trains inside backward.*optimizer=None"):
+        (inputs.into(module).sum() + weight.square().sum()).backward()
+    assert weight.grad is None
+    assert_same(snapshot(module), snapshot(twin))
+    assert_same(train(module, inputs), train(twin, inputs))
+    assert_same(snapshot(module), snapshot(twin))
+
+
+def test_a_parameter_that_is_no_longer_a_table_gets_gradients():
+    module = ADAM.module(REFERENCE)
+    former = module.tables.user.weight
+    module.tables.user.weight = torch.nn.Parameter(former.detach().clone())
+    former.sum().backward()
+    assert_same(former.grad, torch.ones_like(former))
+
+
+def test_tying_two_tables_of_one_module_is_refused():
+    tables = [Table(10, 16, "user"), Table(10, 16, "item")]
+    module, inputs = ADAM.module(REFERENCE, tables), random_inputs(REFERENCE, tables)
+    module.tables.item.weight = module.tables.user.weight
+    with pytest.raises(SpecError, match="feature_table_map"):
+        inputs.into(module)
+    assert module.tables.item.weight is module.tables.user.weight
 
 
 @MODES

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import attrs
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from tbegen.compiler import Plan
 from tbegen.engine import Storage
@@ -22,6 +23,7 @@ from tbegen.interrupts import uninterrupted
 from tbegen.nn import arguments, checkpoint
 from tbegen.nn.base import SavedTables, Transform
 from tbegen.nn.holders import Holder, Link, attribute_for, parts_of
+from tbegen.nn.other_uses import refuse_other_uses
 from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
 from tbegen.runtime.awaited import await_updates
@@ -61,6 +63,7 @@ class StoredTables(SavedTables, Holder):
         frozen_steps = [memory.new_counter(0, device) for _ in tables if plan.reads_step]
         weights = [part.weight for part in self._parts]
         self._fused: FusedLookup | None = None
+        self._hooks: list[RemovableHandle] = []
         self._attach(
             plan, Storage(tables, features, weights, states, step, seed, skipped, frozen_steps)
         )
@@ -123,6 +126,9 @@ class StoredTables(SavedTables, Holder):
         self.held = {"step": storage.step, "seed": storage.seed, "version": version}
         self.link.has_changed, self.link.is_fused = False, self.optimizer is not None
         storage = attrs.evolve(storage, weights=[part.weight for part in self._parts])
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = refuse_other_uses(self._parts) if self.link.is_fused else []
 
         self._parameter_dicts = [torch_private.parameters_of(part) for part in self._parts]
         self._shapes = [(table.rows, table.dim) for table in storage.tables]
@@ -148,7 +154,13 @@ class StoredTables(SavedTables, Holder):
         # Kernels follow `.data = ...` by themselves, but a gradient takes the table's shape.
         is_resized = self._fused is None and list(map(_shape_of, bound)) != self._shapes
         if self.link.has_changed or is_resized or any(map(operator.is_not, weights, bound)):
-            self._adopt(self._current())
+            storage = self._current()
+            if self._fused is not None and len(set(storage.weights)) < len(storage.weights):
+                raise SpecError(
+                    "two tables that train inside backward are tied to one parameter; let their "
+                    "features read one table with feature_table_map, or use optimizer=None"
+                )
+            self._adopt(storage)
 
     def _adopt(self, storage: Storage) -> None:
         """Take tensors as they are, where kernels can. Those left on the meta device start new."""
@@ -212,7 +224,7 @@ class StoredTables(SavedTables, Holder):
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         kept = {k: v for k, v in state.items() if k not in ("_group", "_parameter_dicts")}
         stored = (checkpoint.VERSION, self.signature, attrs.asdict(storage, recurse=False))
-        return {**kept, "_fused": None, "_stored": stored}
+        return {**kept, "_fused": None, "_hooks": [], "_stored": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version, signature, fields = state["_stored"]
