@@ -131,6 +131,8 @@ WRITE = {
     "aten._foreach_abs_": lambda g: torch._foreach_abs_([g]),
     "data_ptr": lambda g: g.data_ptr() > 0,
     "numpy": lambda g: g.numpy().fill(3),
+    "share_memory_": lambda g: g.share_memory_().is_shared(),
+    "aten.t_": lambda g: (g.detach().t_().shape, g.shape, g.t_().shape, g.t_().shape),
 }
 
 
@@ -157,6 +159,22 @@ def test_endless_accumulation_holds_bounded_memory(monkeypatch, count, backwards
         loss_of(table(*bags(REFERENCE, seed, count)), seed).backward()
     assert 0 < len(ours.weight.grad.contents.parts) <= backwards // 2
     assert_near(ours.weight.grad.to_dense(), theirs.weight.grad)
+
+
+@pytest.mark.usefixtures("may_be_dense")
+def test_a_module_that_has_gradients_can_be_put_in_shared_memory():
+    backward(REFERENCE, tables := twins(REFERENCE))
+    assert not tables[0].weight.grad.is_shared()
+    ours, theirs = backward(REFERENCE, [table.share_memory() for table in tables])
+    assert ours.is_shared()
+    assert_near(ours.to_dense(), theirs)
+
+
+def test_native_code_that_takes_its_address_raises():
+    ours, theirs = backward(REFERENCE, twins(REFERENCE))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(ours)
+    assert_near(ours.to_dense(), theirs)
 
 
 def test_a_scale_is_taken_as_it_was():

@@ -35,6 +35,7 @@ class RowGradient(Tensor):
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, contents: Contents
     ) -> "RowGradient":
         self: RowGradient = torch_private.without_storage(cls, shape, dtype=dtype, device=device)
+        torch_private.refuse_address(self)
         self.contents = contents
         return self
 
@@ -129,6 +130,14 @@ class RowGradient(Tensor):
     def data_ptr(self) -> int:
         return self._dense_for("data_ptr", for_good=True).data_ptr()
 
+    def share_memory_(self) -> "RowGradient":
+        self._dense_for("share_memory_", for_good=True).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        dense = self.contents.dense
+        return self.is_cuda if dense is None else dense.is_shared()
+
     def tolist(self) -> list[Any]:
         return self._dense_for("tolist").tolist()
 
@@ -145,6 +154,11 @@ class RowGradient(Tensor):
         rule = RULES.get(op)
         if rule is not None and (result := rule(op, *args, **kwargs)) is not NotImplemented:
             return result
+        if torch.Tag.inplace_view in op.tags and isinstance(x := args[0], RowGradient):
+            # Such as `t_`. It changes the shape of this tensor, and not of its aliases.
+            view = x._dense_for(str(op.overloadpacket), for_good=True).detach()
+            x.data = _on_dense(op, (view, *args[1:]), kwargs)
+            return x
         return _on_dense(op, args, kwargs)
 
 

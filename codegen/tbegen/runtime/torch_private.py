@@ -261,6 +261,8 @@ def calling_state_initialiser() -> Callable[[torch.optim.Optimizer], None] | Non
 # What a tensor subclass without storage is made of. torch's own documentation uses these.
 without_storage: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+# Without this, native code that takes such a tensor's address gets a null pointer, and crashes.
+refuse_address: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 
 
 def outside_compiler(function: _Function) -> _Function:
