@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tbegen.compiler import Plan
-from tbegen.engine import Lookup, Rule, Step, Storage
+from tbegen.engine import Lookup, Rule, Step
 from tbegen.errors import SpecError
 from tbegen.nn.sparse_optimizer_state import State, first_row, is_sharded, local
-from tbegen.runtime import TableGroup, memory, plan_for, torch_private
+from tbegen.runtime import TableGroup, new_storage, plan_for, torch_private
 from tbegen.runtime.gradient import RowGradient, is_lazy
 from tbegen.runtime.gradient_parts import (
     Kind,
@@ -194,15 +194,13 @@ class Calls:
         parameters = [self._parameters[index] for index in members]
         states = [self._states[index] or {} for index in members]
         plan, device = self._plans.of(parameters[0], route.kind), parameters[0].device
-        step, seed, skipped = (memory.new_counter(n, device) for n in (0, self._seed, 0))
-        storage = Storage(
+        storage = new_storage(
             tables,
             range(len(tables)),
             list(map(local, parameters)),
             [{name: local(state[name]) for name in plan.states} for state in states],
-            step,
-            seed,
-            skipped,
+            device,
+            seed=self._seed,
             table_steps=[state["step"] for state in states],
             row_ids=list(map(first_row, parameters)),
         )

@@ -147,13 +147,14 @@ class FusedLookup:
         return sample_weight_gradient(self.group, batch, grad, stamp.version != self.group.version)
 
 
-def save_batch(ctx: Any, batch: Batch) -> None:
+def save_batch(ctx: Any, batch: Batch, *others: Tensor | None) -> None:
     """Through autograd, which then raises if the caller changes a tensor before backward."""
     indices, offsets, weights, ctx.batch_sizes = batch
     ctx.save_for_backward(
         indices.clone() if indices.is_inference() else indices,
         offsets.clone() if offsets.is_inference() else offsets,
         weights.clone() if weights is not None and weights.is_inference() else weights,
+        *others,
     )
 
 

@@ -55,9 +55,7 @@ class _Function(torch.autograd.Function):
         ctx: Any, reader: Reader, batch: Batch, sparse: bool, _: Tensor | None, *weights: Tensor
     ) -> Tensor:
         output, winners = reader.read_for_training(weights, batch, ctx.needs_input_grad[3])
-        indices, offsets, sample_weights, ctx.batch_sizes = batch
-        saved = [_savable(indices), _savable(offsets), _savable(sample_weights), winners]
-        ctx.save_for_backward(*saved, *(weights if ctx.needs_input_grad[3] else ()))
+        save_batch(ctx, batch, winners, *(weights if ctx.needs_input_grad[3] else ()))
         ctx.reader, ctx.sparse = reader, sparse
         return output
 
@@ -78,10 +76,6 @@ class _Function(torch.autograd.Function):
             reader.wait()  # CUDA reports the lookup's bad input here
             grads = [None if each is None else each.to_sparse(1) for each in grads]
         return None, None, None, weights_grad, *grads
-
-
-def _savable(tensor: Tensor | None) -> Tensor | None:
-    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
 
 
 class _Differentiable(torch.autograd.Function):

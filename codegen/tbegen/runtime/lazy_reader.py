@@ -10,11 +10,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from tbegen.engine import Batch, Storage
+from tbegen.engine import Batch
 from tbegen.runtime import gradient_rules, torch_private  # noqa: F401 (it registers the rules)
 from tbegen.runtime.gradient import Contents, RowGradient
 from tbegen.runtime.gradient_parts import Kind, Origin, Part, Source, origin_of
-from tbegen.runtime.group import TableGroup
+from tbegen.runtime.group import TableGroup, new_storage
 from tbegen.runtime.native import call, padding_rows
 from tbegen.toolchain import library_for
 
@@ -187,11 +187,10 @@ def _group_at(reader: Reader, *addresses: int) -> TableGroup:
     origin = reader.origin
     dtype, device = origin.plan.signature.dtype, origin.device
     with torch.inference_mode(False):
-        counters = torch.zeros(3, dtype=torch.int64, device=device).unbind()
         weights = [
             torch_private.at_address(address, (table.rows, table.dim), dtype, device)
             for address, table in zip(addresses, origin.tables, strict=True)
         ]
-    storage = Storage(reader.tables, origin.feature_table_map, weights, [], *counters)  # type: ignore[arg-type]
+    storage = new_storage(reader.tables, origin.feature_table_map, weights, None, device)
     _groups_at_addresses.add(group := TableGroup(origin.plan, storage, origin.backend))
     return group
