@@ -181,8 +181,10 @@ def test_opcheck_of_the_traced_ops(backend, sizes):
     torch.library.opcheck(ops.lookup, (module.weights(), *batch, module._layout))
     fused = module._fused
     for anchor in (None, fused.stepper.anchor):
-        torch.library.opcheck(ops.fused_lookup, (anchor, fused.handle, *batch, fused.layout, False))
-    output, stamp = ops.fused_lookup(None, fused.handle, *batch, fused.layout, False)
+        torch.library.opcheck(
+            ops.fused_lookup, (anchor, fused.handle, *batch, fused.layout, False, False)
+        )
+    output, stamp = ops.fused_lookup(None, fused.handle, *batch, fused.layout, False, False)
     torch.library.opcheck(ops.sample_weight_gradient, (fused.handle, stamp, output, *batch))
 
     class InBackward(torch.autograd.Function):

@@ -145,3 +145,13 @@ def test_without_a_scaler_a_non_finite_row_is_kept_and_reported(backend, kit, ba
     train(module, inputs)
     oracle.train(inputs)
     oracle.assert_matches(module)
+
+
+@pytest.mark.parametrize("spoilt", [0, 1])
+def test_a_non_finite_row_does_not_cost_another_module_its_step(backend, spoilt):
+    modules, inputs = [ADAM.module(backend) for _ in range(2)], from_bags(backend, [[1], [2]])
+    losses = [inputs.into(module).sum() for module in modules]
+    with pytest.raises(FloatingPointError):
+        (losses[spoilt] * torch.inf + losses[1 - spoilt]).backward()
+        modules[spoilt].flush()
+    assert list(map(step_of, modules)) == [1, 1]

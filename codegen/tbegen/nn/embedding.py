@@ -151,8 +151,8 @@ class TableBatchedEmbedding(StoredTables):
                 compiling.share_with_program(self._fused.handle_number)
             weights = [weight.detach() for weight in weights]
         elif self.sparse and torch.is_grad_enabled() and not exporting:
-            torch._dynamo.graph_break(
-                msg="torch.compile cannot produce the COO gradients of sparse=True; leave that "
+            torch_private.graph_break(
+                "torch.compile cannot produce the COO gradients of sparse=True; leave that "
                 "keyword out, or allow a graph break"
             )
             return compiling.call_uncompiled(self._look_up_current, batch)

@@ -56,7 +56,21 @@ class _PendingStep:
                 )
         if self.streams:
             _hand_to_current_stream(lookups, self.streams)
-        self.apply(lookups)
+        try:
+            self.apply(lookups)
+        except FloatingPointError as error:  # which comes after the step was made
+            _raise_last(error)
+
+
+def _raise_last(error: Exception, turns: int = 2) -> None:
+    """Other modules' steps and collectives are callbacks too, some queued by callbacks."""
+
+    def callback() -> None:
+        if not turns:
+            raise error
+        _raise_last(error, turns - 1)
+
+    after_backward(callback)
 
 
 class Stepper:

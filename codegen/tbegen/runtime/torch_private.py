@@ -268,6 +268,11 @@ def outside_compiler(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
+def graph_break(reason: str) -> None:
+    """Under `fullgraph=True` the reason is shown, which a disabled function's may not be."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def allow_in_foreach(kind: type[torch.Tensor]) -> None:
     """Or one such gradient would make torch's clipping take all the others one by one."""
     torch.utils._foreach_utils._foreach_supported_types.append(kind)
