@@ -130,6 +130,15 @@ def test_every_key_is_the_path_of_an_attribute(backend, mode):
         assert_same(operator.attrgetter(key)(module).detach(), value)
 
 
+def test_one_table_can_be_saved_alone_and_is_loaded_through_its_module(backend):
+    module = ADAM.module(backend)
+    run_steps(module, backend, ADAM.tables, [0])
+    saved = module.tables.user.state_dict(prefix="tables.user.")
+    assert_same(dict(saved), {k: v for k, v in snapshot(module).items() if ".user." in k})
+    with pytest.raises(ValueError, match="strict=False"):
+        module.tables.user.load_state_dict(module.tables.user.state_dict())
+
+
 @KITS
 def test_a_meta_module_may_be_given_its_tensors_one_by_one(backend, kit):
     """As the from_pretrained of transformers does."""

@@ -1,12 +1,12 @@
 """The submodules that make each key of a module's `state_dict` the path of an attribute."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from tbegen.errors import TrainingError
+from tbegen.errors import SpecError, TrainingError
 from tbegen.runtime import memory, torch_private
 from tbegen.spec import Table
 
@@ -64,6 +64,26 @@ class Holder(torch.nn.Module):
 
 class Part(Holder):
     """Its module saves and loads all of its parts together."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        entries = super().state_dict(*args, **kwargs)
+        if args or kwargs.get("destination") is not None:  # a parent is asking
+            return entries
+        for path, part in self.named_modules():
+            for key, value in (
+                *part.named_parameters(path, False),
+                *part.named_buffers(path, False),
+            ):
+                self.link.follow()
+                kept = value if kwargs.get("keep_vars") else value.detach()
+                entries[kwargs.get("prefix", "") + key] = kept
+        return entries
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SpecError(
+            "a table is loaded through the module that holds it; pass that module's "
+            "load_state_dict keys such as 'tables.NAME.weight', with strict=False"
+        )
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None: ...
