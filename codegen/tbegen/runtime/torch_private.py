@@ -269,11 +269,18 @@ def calling_state_initialiser() -> Callable[[torch.optim.Optimizer], None] | Non
 # What a tensor subclass without storage is made of. torch's own documentation uses these.
 without_storage: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+# Without this, native code that takes such a tensor's address gets a null pointer, and crashes.
+refuse_address: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 
 
 def outside_compiler(function: _Function) -> _Function:
     """`torch.compiler.disable`, which as a decorator would import the compiler with tbegen."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+def graph_break(reason: str) -> None:
+    """Under `fullgraph=True` the reason is shown, which a disabled function's may not be."""
+    torch._dynamo.graph_break(msg=reason)
 
 
 def allow_in_foreach(kind: type[torch.Tensor]) -> None:
