@@ -19,7 +19,7 @@ def test_exact_lru_evicts_the_row_used_longest_ago():
     assert lru_hit_rates(phases, [10], 25) == {"a": 50, "b": 100}
 
 
-@pytest.mark.parametrize("kind", ["dense"])
+@pytest.mark.parametrize("kind", ["dense", "int64"])
 def test_a_warm_step_moves_nothing_and_a_cold_one_each_missing_record(tmp_path, kind):
     workloads = tmp_path / "workloads.yaml"
     workloads.write_text("- {name: w, tables: 2, rows: 2000, dim: 8, bag_size: 4, batch_size: 16}")

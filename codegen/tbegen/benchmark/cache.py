@@ -37,7 +37,7 @@ Phase = tuple[str | None, Sequence[Ids]]
 
 @attrs.frozen
 class CacheOptions:
-    ids: tuple[Literal["dense", "int64"], ...] = option(("dense",), "the kinds of table")
+    ids: tuple[Literal["dense", "int64"], ...] = option(("dense", "int64"), "the kinds of table")
     shares: tuple[float, ...] = option((), "of the rows, for further caches that evict", low=0)
 
 
