@@ -24,6 +24,7 @@ from tbegen.benchmark.workloads import Workload, WorkloadOptions
 from tbegen.kv import KeyValueEmbedding, KeyValueTable
 from tbegen.nn import TableBatchedEmbedding
 from tbegen.runtime import plan_for
+from tbegen.runtime.cache import STATS
 from tbegen.runtime.cache_layout import record_bytes
 from tbegen.spec import Signature
 from tbegen.spec.validation import DTYPES
@@ -155,7 +156,8 @@ def _measure(
                 output = module(*batch)
                 output.backward(output.detach())
                 marks.append(clock.mark())
-        moved = {key: count - before[key] for key, count in module.stats().items()}
+        after = module.stats()
+        moved = {key: after[key] - before[key] for key in STATS}
         if case is None:
             continue
         hits, steps = moved["device_hits"], len(batches)
