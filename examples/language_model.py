@@ -72,7 +72,7 @@ def with_tbegen(model: Model) -> torch.optim.Optimizer:
 
 
 def batch_at(text: Tensor, starts: Tensor, rows: int, device: str) -> list[Tensor]:
-    """The bytes from each start on, the rows of the n-grams that end at each, and the next bytes."""
+    """The bytes from each start on, the rows of the n-grams that end at each, and the targets."""
     places = starts[:, None] + torch.arange(CONTEXT)
     hashes, ngrams = text[places].long(), []
     for order in range(2, ORDERS[-1] + 1):

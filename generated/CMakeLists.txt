@@ -9,6 +9,6 @@ set(TBEGEN_ROOT "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "The folder of csrc/
 set(TBEGEN_PROBE "${TBEGEN_ROOT}/codegen/tbegen/toolchain/probe.py")
 include("${TBEGEN_ROOT}/cmake/Tbegen.cmake")
 
-tbegen_add_library(tbegen_lion_sum_531fc1008827 TARGETS cpu cuda)
-tbegen_add_library(tbegen_rowwise_adagrad_sum_72b86ed1612a TARGETS cpu cuda)
-tbegen_add_library(tbegen_lamb_sum_9d41e2f92189 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lion_sum_bcea6b09a5c0 TARGETS cpu cuda)
+tbegen_add_library(tbegen_rowwise_adagrad_sum_26b233857ae4 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lamb_sum_a7a47e46f9d6 TARGETS cpu cuda)

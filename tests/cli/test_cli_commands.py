@@ -113,8 +113,8 @@ def test_any_path_prints_in_an_ascii_locale(tmp_path, monkeypatch):
 
 
 def test_bad_input_gives_one_line_and_no_traceback(spec):
-    spec.write_text("optimizer: sgd\ndims: [4]\npooling: max")
+    spec.write_text("optimizer: sgd\ndims: [4]\npooling: min")
     command = [sys.executable, "-m", "tbegen", "build", spec]
     result = subprocess.run(command, capture_output=True, text=True)
-    expected = f"tbegen: error: {spec}:3: pooling is 'max'; use one of sum, mean, none\n"
+    expected = f"tbegen: error: {spec}:3: pooling is 'min'; use one of sum, mean, max, none\n"
     assert (result.returncode, result.stdout, result.stderr) == (2, "", expected)

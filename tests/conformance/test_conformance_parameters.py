@@ -27,7 +27,7 @@ from tbegen.errors import SpecError, TrainingError
 
 KITS = pytest.mark.parametrize("kit", [ADAM, ASYNC], ids=repr)
 MODES = pytest.mark.parametrize("mode", [{}, {"optimizer": None}], ids=["fused", "parameters"])
-ODD_NAMES = ["", "a.b", "a%2Eb", "a", "weight", "training", "held", "%", "0", "naïve 表\n"]
+ODD_NAMES = ["", "a.b", "a%2Eb", "a", "weight", "training", "link", "%", "0", "naïve 表\n"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -227,6 +227,14 @@ def test_resuming_through_torch_s_distributed_checkpoint(backend, wrap, tmp_path
     dcp.load(state, checkpoint_id=tmp_path)
     set_model_state_dict(wrap(resumed), state)
     assert_same(snapshot(resumed), snapshot(module))
+
+
+def test_a_partial_load_cannot_give_a_table_a_step_below_zero(backend):
+    source, module = ADAM.module(backend).requires_grad_(False), ADAM.module(backend)
+    run_steps(source, backend, ADAM.tables, range(2))
+    saved = {key: value for key, value in source.state_dict().items() if key != "step"}
+    with pytest.raises(RuntimeError, match="frozen_steps would be 2 with a step of 0"):
+        module.load_state_dict(saved, strict=False)
 
 
 def as_version_1(module, names):

@@ -130,7 +130,7 @@ class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
         self._frozen: set[int] = set()
         self._group = group = ShardGroup(plan, storage, backend, self._joint)
         self._fused = group.fused(self.optimizer, self._frozen.copy)
-        self.link.follow = group.follow
+        self.holder_link.follow = group.follow
         hold(self, checkpoint.entries(self._saved()))
 
     @property
@@ -204,7 +204,7 @@ class ShardedEmbedding(SavedTables, ParameterlessTables, Holder):
         return f"{self._tables[index].table.rows} x {self._tables[index].table.dim}"
 
     def _refuse_replacements(self) -> None:
-        if self.link.has_changed:
+        if self.holder_link.has_changed:
             hold(self, checkpoint.entries(self._saved()))
             raise SpecError(
                 "a tensor of a ShardedEmbedding was replaced, and has been put back, since shards "

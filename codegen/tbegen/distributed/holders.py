@@ -21,7 +21,7 @@ def hold(module: Holder, entries: Mapping[str, Tensor]) -> None:
         holder, (*path, name) = module, key.split(".")
         for child in path:
             if not hasattr(holder, child):
-                holder.add_module(child, _ShardPart(module.link, {}))
+                holder.add_module(child, _ShardPart(module.holder_link, {}))
             holder = getattr(holder, child)
-        holder.held[name] = tensor
-    module.link.has_changed = False
+        holder.held_tensors[name] = tensor
+    module.holder_link.has_changed = False

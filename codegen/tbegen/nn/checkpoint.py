@@ -62,16 +62,21 @@ def mismatches(
     if not any(problems.values()):
         if _is_counter(step := given.get("step")) and int(step) not in forms.STEP:
             problems["step"] = f"is {int(step)}, which no training gives; use another checkpoint"
-        for key in keys:
-            counts_frozen = key.endswith(".frozen_steps") and _is_counter(given[key])
-            if counts_frozen and _is_counter(step) and not 0 <= int(given[key]) <= int(step):
-                problems[key] = (
-                    f"is {int(given[key])}, and step is {int(step)}; use another checkpoint"
-                )
+        problems |= _impossible_counts({key: given.get(key, ours[key]) for key in ours})
         if assign and not all(given[key].is_meta for key in keys):
             problem = "is on the meta device, unlike other entries; give it values"
             problems |= {key: problem for key in keys if given[key].is_meta}
     return [f"{prefix}{key} {problem}" for key, problem in problems.items() if problem]
+
+
+def _impossible_counts(loaded: Mapping[str, Any]) -> dict[str, str]:
+    """Judged as they would be after the load, which may bring only some of them."""
+    step = int(loaded["step"]) if _is_counter(loaded.get("step")) else 0
+    return {
+        key: f"would be {int(count)} with a step of {step}; load both from one checkpoint"
+        for key, count in loaded.items()
+        if key.endswith(".frozen_steps") and _is_counter(count) and not 0 <= int(count) <= step
+    }
 
 
 def _mismatch(own: torch.Tensor, value: object, assign: bool) -> str | None:

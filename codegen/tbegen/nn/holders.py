@@ -27,7 +27,7 @@ def _nothing() -> None: ...
 
 
 class Holder(torch.nn.Module):
-    """Has `held` tensors as attributes.
+    """Has `held_tensors` as attributes.
 
     They are not buffers: DistributedDataParallel overwrites those, a cast would round optimizer
     state, and a weight average would blend counters.
@@ -35,21 +35,21 @@ class Holder(torch.nn.Module):
 
     def __init__(self, link: Link, held: dict[str, Tensor]) -> None:
         super().__init__()
-        self.link, self.held = link, held
+        self.holder_link, self.held_tensors = link, held
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("held", ()):
-            self.link.follow()
-            return self.held[name]
+        if name in vars(self).get("held_tensors", ()):
+            self.holder_link.follow()
+            return self.held_tensors[name]
         if name.startswith("__") and torch_private.is_wrapper_registry(name):
             # Under FSDP, an update would go to a gathered copy, which is then thrown away.
-            return torch_private.WRAPPED if self.link.is_fused else None
+            return torch_private.WRAPPED if self.holder_link.is_fused else None
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("held", ()):
-            self.held[name] = value.detach()
-            self.link.has_changed = True
+        if name in vars(self).get("held_tensors", ()):
+            self.held_tensors[name] = value.detach()
+            self.holder_link.has_changed = True
         else:
             super().__setattr__(name, value)
 
@@ -59,7 +59,7 @@ class Holder(torch.nn.Module):
         """torch.distributed.checkpoint asks each module so, to give keys their wrappers' names."""
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         if not recurse:
-            yield from ((f"{prefix}.{k}" if prefix else k, v) for k, v in self.held.items())
+            yield from ((f"{prefix}.{k}" if prefix else k, v) for k, v in self.held_tensors.items())
 
 
 class Part(Holder):
@@ -74,7 +74,7 @@ class Part(Holder):
                 *part.named_parameters(path, False),
                 *part.named_buffers(path, False),
             ):
-                self.link.follow()
+                self.holder_link.follow()
                 kept = value if kwargs.get("keep_vars") else value.detach()
                 entries[kwargs.get("prefix", "") + key] = kept
         return entries
@@ -117,7 +117,7 @@ class SparseTablePart(TablePart, torch.nn.Embedding):
     """DistributedDataParallel expects sparse gradients only from an `nn.Embedding`."""
 
     def __init__(self, link: Link, table: Table, weight: Tensor, is_fused: bool) -> None:
-        self.link, self.held, self.table, self.is_fused = link, {}, table, is_fused
+        self.holder_link, self.held_tensors, self.table, self.is_fused = link, {}, table, is_fused
         torch.nn.Embedding.__init__(self, table.rows, table.dim, sparse=True, _weight=weight)
         self.state = Part(link, {})
 

@@ -61,7 +61,9 @@ class StoredTables(SavedTables, Holder):
         homed = list(zip(tables, cached.homes(layout, len(tables), device), strict=True))
         weights = [memory.allocate((t.rows, t.dim), signature.dtype, home) for t, home in homed]
         weights = list(map(memory.initialise_weight, weights, tables))
-        self.tables, self._parts = parts_of(self.link, tables, weights, bool(optimizer), sparse)
+        self.tables, self._parts = parts_of(
+            self.holder_link, tables, weights, bool(optimizer), sparse
+        )
         states = [memory.new_state(plan.states, signature.optimizer, *pair) for pair in homed]
         step, seed, skipped = (memory.new_counter(n, device) for n in (0, self._first_seed, 0))
         frozen_steps = [memory.new_counter(0, device) for _ in tables if plan.reads_step]
@@ -111,10 +113,15 @@ class StoredTables(SavedTables, Holder):
         return attrs.evolve(
             bound,
             weights=[part.weight for part in parts],
-            states=[{name: part.state.held[key] for name, key in names.items()} for part in parts],
-            step=self.held["step"],
-            seed=self.held["seed"],
-            frozen_steps=[part.held["frozen_steps"] for part in parts if bound.frozen_steps],
+            states=[
+                {name: part.state.held_tensors[key] for name, key in names.items()}
+                for part in parts
+            ],
+            step=self.held_tensors["step"],
+            seed=self.held_tensors["seed"],
+            frozen_steps=[
+                part.held_tensors["frozen_steps"] for part in parts if bound.frozen_steps
+            ],
         )
 
     @uninterrupted()
@@ -126,16 +133,18 @@ class StoredTables(SavedTables, Holder):
         for part, weight, state in zip(self._parts, storage.weights, storage.states, strict=True):
             if weight is not part.weight:
                 part.weight = torch.nn.Parameter(weight, part.weight.requires_grad)
-            part.state.held = {attribute_for(name): tensor for name, tensor in state.items()}
+            part.state.held_tensors = {
+                attribute_for(name): tensor for name, tensor in state.items()
+            }
         for part, count in zip(self._parts, storage.frozen_steps, strict=False):
-            part.held = {"frozen_steps": count}
+            part.held_tensors = {"frozen_steps": count}
         version = torch.full_like(storage.step, checkpoint.VERSION)
-        self.held = {"step": storage.step, "seed": storage.seed, "version": version}
-        self.link.has_changed, self.link.is_fused = False, self.optimizer is not None
+        self.held_tensors = {"step": storage.step, "seed": storage.seed, "version": version}
+        self.holder_link.has_changed, self.holder_link.is_fused = False, self.optimizer is not None
         storage = attrs.evolve(storage, weights=[part.weight for part in self._parts])
         for hook in self._hooks:
             hook.remove()
-        self._hooks = refuse_other_uses(self._parts) if self.link.is_fused else []
+        self._hooks = refuse_other_uses(self._parts) if self.holder_link.is_fused else []
 
         self._parameter_dicts = [torch_private.parameters_of(part) for part in self._parts]
         self._shapes = [(table.rows, table.dim) for table in storage.tables]
@@ -147,7 +156,7 @@ class StoredTables(SavedTables, Holder):
         else:
             self._group = group = cached.group_for(plan, storage, self._backend, layout)
             self._layout = traced.layout_of(group)
-            self.link.follow = group.follow
+            self.holder_link.follow = group.follow
             if self.optimizer is not None:
                 frozen = functools.partial(_frozen_in, self._parameter_dicts)
                 self._fused = FusedLookup(group, self.optimizer, frozen, replaces=self._fused)
@@ -165,7 +174,7 @@ class StoredTables(SavedTables, Holder):
         weights, bound = map(_weight_of, self._parameter_dicts), self._group.storage.weights
         # Kernels follow `.data = ...` by themselves, but a gradient takes the table's shape.
         is_resized = self._fused is None and list(map(_shape_of, bound)) != self._shapes
-        if self.link.has_changed or is_resized or any(map(operator.is_not, weights, bound)):
+        if self.holder_link.has_changed or is_resized or any(map(operator.is_not, weights, bound)):
             storage = self._current()
             if self._fused is not None and len(set(storage.weights)) < len(storage.weights):
                 raise SpecError(
@@ -214,7 +223,7 @@ class StoredTables(SavedTables, Holder):
         self._attach(plan, adopted)
 
     def _settled(self) -> Storage:
-        if self.link.has_changed:
+        if self.holder_link.has_changed:
             self._follow_holders()
         self.flush()
         return self._current()
