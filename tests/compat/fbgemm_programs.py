@@ -9,11 +9,29 @@ import pytest
 import torch
 
 from tbegen.compat import fbgemm
+from tbegen.compat.fbgemm import OptimType, WeightDecayMode
 
 # One set of widths, so that the tests share their compiled signatures.
 SHAPES = [(11, 4), (7, 8), (30, 8)]
 ONE_WIDTH = [(11, 8), (7, 8), (30, 8)]
 REFERENCE = {"backend": "reference"}
+
+ROWWISE = {"optimizer": OptimType.EXACT_ROWWISE_ADAGRAD}
+COUNTER = {
+    **ROWWISE,
+    "weight_decay_mode": WeightDecayMode.COUNTER,
+    "counter_based_regularization": fbgemm.CounterBasedRegularizationDefinition(
+        counter_halflife=2,
+        learning_rate_mode=fbgemm.LearningRateMode.TAIL_ID_LR_INCREASE,
+        max_counter_update_freq=2,
+    ),
+}
+GLOBAL = {
+    **ROWWISE,
+    "weight_decay": 0.5,
+    "weight_decay_mode": WeightDecayMode.DECOUPLE_GLOBAL,
+    "global_weight_decay": fbgemm.GlobalWeightDecayDefinition(),
+}
 
 
 def wheel():
