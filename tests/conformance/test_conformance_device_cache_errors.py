@@ -4,12 +4,15 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 from cache_support import (
     ADAM_RECORD,
+    IN_THE_EMULATOR,
     ON_CUDA,
     ONE,
     TABLES,
     assert_twins,
+    prefetch,
     rows,
     size_named_in,
     train_both,
@@ -25,6 +28,7 @@ from conformance_support import (
 
 from tbegen import Table
 from tbegen.errors import SpecError
+from tbegen.runtime.cache_binding import Binding
 from tbegen.runtime.cache_layout import Layout, Placement
 
 pytestmark = ON_CUDA
@@ -119,3 +123,51 @@ def test_a_scaler_s_skipped_step_changes_and_writes_back_nothing(backend):
         scaler.update()
         assert_twins(whole, cached)
         assert (cached.stats()["bytes_to_host"] > 0) == (seed > 0)
+
+
+def test_a_prefetched_batch_that_is_freed_fails_no_lookup(backend):
+    modules = twins(ADAM, backend)
+    first, dropped = (random_inputs(backend, TABLES, seed) for seed in range(2))
+    prefetch(modules[1], first), prefetch(modules[1], dropped)
+    dropped.indices.untyped_storage().resize_(0)
+    train_both(modules, backend, range(3))
+    assert_twins(*modules)
+
+
+@IN_THE_EMULATOR
+def test_tables_that_have_moved_are_unpinned_first_and_outlive_a_failure(backend, monkeypatch):
+    whole, cached = twins(ADAM, backend)
+    train_both((whole, cached), backend, range(3))
+    old, bind, were_open = cached._group.build()._bound, Binding._bind, []
+    monkeypatch.setattr(Binding, "_bind", lambda *a: (were_open.append(old.is_open), bind(*a)))
+    for tensor in cached.state_dict().values():
+        tensor.share_memory_()
+    counts = cached.stats()
+    monkeypatch.setenv("TBEGEN_EMULATOR_NO_PINNING", "1")
+    with pytest.raises(MemoryError, match="cannot be pinned"):
+        random_inputs(backend, TABLES).into(cached)
+    assert cached.stats() == counts
+    for module in (whole, cached):
+        module.weights()[0].mul_(2)
+    assert_twins(whole, cached)
+    monkeypatch.delenv("TBEGEN_EMULATOR_NO_PINNING")
+    train_both((whole, cached), backend, range(3))
+    assert_twins(whole, cached)
+    assert were_open == [False, False]
+
+
+@IN_THE_EMULATOR
+def test_a_collective_s_write_reaches_the_cached_rows(backend, monkeypatch):
+    if "has_torch_function" not in dist.scatter.__wrapped__.__code__.co_names:
+        pytest.skip("this torch's scatter does not tell a subclass")
+    modules = twins(ADAM, backend)
+    train_both(modules, backend, range(3))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for module in modules:
+            dist.scatter(module.weights()[0], [torch.ones(300, 16)])
+    finally:
+        dist.destroy_process_group()
+    train_both(modules, backend, range(3))
+    assert_twins(*modules)

@@ -47,6 +47,11 @@ def go_on(modules, backend):
     assert_twins(*modules)
 
 
+def fused_sgd(tensor):
+    tensor.grad = torch.ones_like(tensor)
+    torch.optim.SGD([tensor], lr=0.5, fused=True).step()
+
+
 WRITES = {
     "in place": lambda tensor: tensor.detach().mul_(2),
     "through data": lambda tensor: tensor.data.mul_(2),
@@ -58,6 +63,8 @@ WRITES = {
         tensor.detach().numpy().fill(1) if tensor.is_cpu else tensor.data.fill_(1)
     ),
     "shared memory": lambda tensor: tensor.share_memory_(),
+    "an unsafe split": lambda tensor: tensor.detach().unsafe_chunk(2)[0].zero_(),
+    "a fused optimizer": lambda tensor: fused_sgd(tensor.detach()),
 }
 HELD = {
     "parameter": lambda module: module.tables.user.weight,

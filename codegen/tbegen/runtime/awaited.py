@@ -36,6 +36,9 @@ _READ_NO_VALUE: set[Any] = {
 }
 # Nothing would tell of a write through what these return.
 _LEAVE_TORCH: set[Any] = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+# Collectives and fused optimizers write without advancing a version counter, and the results of
+# the unsafe splits have counters of their own.
+_UNCOUNTED_MODULE, _UNCOUNTED_NAMES = "torch.distributed", ("_fused_", "unsafe_")
 _GET_DATA = inspect.getattr_static(Tensor, "data").__get__
 
 
@@ -105,7 +108,7 @@ def _run_on_host(
     try:
         result = func(*args, **kwargs)
     finally:
-        if func in _LEAVE_TORCH:
+        if _may_hide_a_write(func):
             torch_private.increment_versions([tensor for tensor, _ in hosts])
         # At once, because a replayed graph would not look.
         pairs = zip(hosts, before, strict=True)
@@ -117,6 +120,15 @@ def _run_on_host(
         if is_plain and (viewed := groups.get(each.untyped_storage())):
             await_host(viewed, each)
     return result
+
+
+def _may_hide_a_write(func: Callable[..., Any]) -> bool:
+    module, name = (getattr(func, key, None) or "" for key in ("__module__", "__name__"))
+    return (
+        func in _LEAVE_TORCH
+        or module.startswith(_UNCOUNTED_MODULE)
+        or name.startswith(_UNCOUNTED_NAMES)
+    )
 
 
 def _mark_of(tensor: Tensor) -> tuple[int, int]:

@@ -152,6 +152,8 @@ class CachedRows:
         """Raises one error at a time, and a bad batch's before a refused row's."""
         with self._lock:
             bound, needs = self._bound, []
+            if not bound.is_open:
+                return
             try:
                 needs = call(bound.ops.dense_wait, bound.handle)
             finally:
@@ -192,7 +194,11 @@ class CachedRows:
         if self._has_moved:
             self.wait()
             self._earlier_counts = self._counts()
+            # A table may now have an address that another has left. While that is still pinned,
+            # the device would reach the old pages through it.
+            self._bound.close()
             self._bound, self._has_moved = Binding(self._plan, self._storage, self.layout), False
+            self._versions, self._addresses = self._host_versions(), self._host_addresses()
         has_fault, *place = call(self._bound.ops.dense_status, self._bound.handle)
         if place[0]:
             self._was_captured = True
@@ -236,6 +242,8 @@ class CachedRows:
         """Start the first prefetches."""
         for _ in range(min(count, len(self._deferred))):
             batch = self._deferred.popleft()
+            if any(map(_is_freed, batch[:2])):  # by a pipeline that has dropped the batch
+                continue
             if batch.indices.is_cuda and not self._was_captured:
                 for tensor in batch[:2]:  # which may have come on another stream
                     tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -246,9 +254,9 @@ class CachedRows:
         versions, addresses = self._host_versions(), self._host_addresses()
         has_moved = addresses != self._addresses
         is_written = has_moved or versions != self._versions
-        if not (is_due or is_written):
-            return
         bound = self._bound
+        if not (is_due or is_written) or not bound.is_open:
+            return
         bound.engine.follow()
         was_stale = call(bound.ops.dense_settle, bound.handle, is_written)
         self._versions, self._addresses, self._is_busy = versions, addresses, False
@@ -263,6 +271,8 @@ class CachedRows:
             )
 
     def _counts(self) -> list[int]:
+        if not self._bound.is_open:
+            return self._earlier_counts
         counts = call(self._bound.ops.dense_traffic, self._bound.handle)
         return [now + earlier for now, earlier in zip(counts, self._earlier_counts, strict=True)]
 
@@ -273,6 +283,10 @@ class CachedRows:
     def _host_addresses(self) -> list[int]:
         with torch_private.without_subclasses():
             return list(map(Tensor.data_ptr, self._hosts))
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def _is_same(one: Batch, other: Batch) -> bool:

@@ -40,7 +40,17 @@ class Binding:
         with torch.inference_mode(False), torch_private.without_subclasses():
             self._bind(plan, storage, layout)
         is_cuda = storage.step.is_cuda
-        weakref.finalize(self, _close, self.ops, self.handle, self.engine, is_cuda).atexit = False
+        self._closer = weakref.finalize(self, _close, self.ops, self.handle, self.engine, is_cuda)
+        self._closer.atexit = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._closer.alive
+
+    def close(self) -> None:
+        """Write changed rows back, unpin the tables and free the slots."""
+        self._closer()
+        vars(self).pop("engine", None)
 
     def _bind(self, plan: Plan, storage: Storage, layout: Layout) -> None:
         tables, placements, device = list(storage.tables), layout.placements, storage.step.device
