@@ -294,6 +294,17 @@ def test_a_budget_that_is_too_small_is_refused_and_changes_nothing(backend, poli
     assert_same(kv.state_dict(), whole.state_dict())
 
 
+def test_a_refused_update_leaves_its_lookups_rows_at_their_first_values(backend):
+    kv, ids = one_table(backend, 8), torch.arange(12)
+    firsts = kv.read(0, ids)
+    loss = (kv(*bag(backend, range(6))) + kv(*bag(backend, range(6, 12)))).sum()
+    with pytest.raises(SpecError, match="this lookup or update changed nothing") as refusal:
+        loss.backward()
+    assert size_named_in(refusal.value) == 12 * ADAM_RECORD
+    assert (kv.stats()["rows"], kv.stats()["step"]) == (12, 0)
+    assert_same(kv.read(0, ids), firsts)
+
+
 def test_a_budget_that_was_not_given_grows(backend, monkeypatch):
     monkeypatch.setattr("tbegen.kv.on_device.OnDevice._chosen_budget", lambda _: ADAM_RECORD)
     modules = one_table(backend, None), one_table(backend, 1000)

@@ -133,7 +133,7 @@ class OnDevice:
         if not self._may_grow:
             raise SpecError(
                 f"device_cache_bytes={self._budget} cannot hold the distinct rows of this step, "
-                "so nothing was written or admitted for it; use a smaller batch, or a cache of at "
+                "so this lookup or update changed nothing; use a smaller batch, or a cache of at "
                 f"least {size} bytes"
             )
         cache.return_rows()
