@@ -52,6 +52,16 @@ def test_a_budget_one_byte_short_is_refused_with_the_size_needed(backend, kit, l
     step(kit.module(backend, ONE, device_cache_bytes=60 * ADAM_RECORD))
 
 
+def test_an_evaluation_that_does_not_fit_returns_no_zeros(backend):
+    whole, short = twins(ADAM, backend, ONE, 59 * ADAM_RECORD)
+    with torch.no_grad():
+        with pytest.raises(SpecError, match="device_cache_bytes") as caught:
+            rows(backend, range(60)).into(short)
+        assert size_named_in(caught.value) == 60 * ADAM_RECORD
+        repeated = rows(backend, [*range(59)] * 2)
+        assert torch.equal(repeated.into(short), repeated.into(whole))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_budget_from_the_one_named_on_suffices(backend, seed):
     rng = random.Random(seed)

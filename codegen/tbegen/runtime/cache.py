@@ -3,6 +3,7 @@
 import collections
 import enum
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from tbegen.errors import SpecError, TrainingError
 from tbegen.runtime import torch_private
 from tbegen.runtime.batch import check_layout, first_bags
 from tbegen.runtime.cache_binding import Binding, host_tensors
-from tbegen.runtime.cache_layout import Layout
+from tbegen.runtime.cache_layout import Layout, Placement
 from tbegen.runtime.native import call
 
 STATS = ("device_hits", "device_misses", "bytes_to_device", "bytes_to_host")
@@ -67,6 +68,7 @@ class CachedRows:
         self._lock = forks.new_lock()
         self._bound = Binding(plan, storage, layout)
         self._versions, self._addresses = self._host_versions(), self._host_addresses()
+        self._ids_that_fit = _ids_that_fit(storage, layout)
         self._has_moved = False
         self._earlier_counts = [0] * len(STATS)
         self._is_busy = False
@@ -186,6 +188,11 @@ class CachedRows:
             self._is_ahead = False
             if not place[0]:
                 self._issue(1)
+                is_evaluation = (
+                    not ticket and torch_private.backward_id() == torch_private.NO_BACKWARD
+                )
+                if is_evaluation and len(batch.indices) > self._ids_that_fit:
+                    self.wait()  # no later call may come to report rows that read as zeros
             return result
 
     def _begin(self, raises: bool = False) -> Sequence[int]:
@@ -287,6 +294,14 @@ class CachedRows:
 
 def _is_freed(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def _ids_that_fit(storage: Storage, layout: Layout) -> float:
+    """A batch of so many finds room, whatever its ids."""
+    rows: collections.Counter[int] = collections.Counter()
+    for table, placement in zip(storage.tables, layout.placements, strict=True):
+        rows[table.dim] += table.rows if placement is Placement.CACHED else 0
+    return min((n for dim, n in layout.slots.items() if n < rows[dim]), default=math.inf)
 
 
 def _is_same(one: Batch, other: Batch) -> bool:
