@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -25,7 +25,7 @@ from tbegen.nn.base import SavedTables, Transform
 from tbegen.nn.holders import Holder, Link, attribute_for, parts_of
 from tbegen.nn.other_uses import refuse_other_uses
 from tbegen.nn.param_groups import FusedOptimizer
-from tbegen.runtime import FusedLookup, memory, plan_for, torch_private, traced
+from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
 from tbegen.runtime.awaited import await_updates, is_cached
 from tbegen.runtime.cache_layout import Layout
 from tbegen.spec import Signature, Table
@@ -158,7 +158,7 @@ class StoredTables(SavedTables, Holder):
             self._layout = traced.layout_of(group)
             self.holder_link.follow = group.follow
             if self.optimizer is not None:
-                frozen = functools.partial(_frozen_in, self._parameter_dicts)
+                frozen = functools.partial(_frozen_in, group)
                 self._fused = FusedLookup(group, self.optimizer, frozen, replaces=self._fused)
                 self._fused.before_traced_lookup = _weakly(self._follow_holders)
         if plan.signature.enable_async_update:
@@ -275,12 +275,15 @@ class StoredTables(SavedTables, Holder):
         self._attach(self._plan(signature, storage.step.device), storage)
 
 
-def _frozen_in(parameter_dicts: Sequence[Mapping[str, Any]]) -> Sequence[int]:
+def _frozen_in(group: TableGroup) -> Sequence[int]:
     """Nothing tells a module that a parameter was frozen, so each step asks, in loops of C."""
-    with torch_private.without_subclasses():
-        trains = list(map(_requires_grad, map(_weight_of, parameter_dicts)))
-    if all(trains):
+    weights = group.storage.weights
+    if not (group.has_own_rows or group.signature.enable_async_update) and all(
+        map(_requires_grad, weights)
+    ):
         return ()
+    with torch_private.without_subclasses():  # awaited parameters are slow to ask otherwise
+        trains = list(map(_requires_grad, weights))
     return list(itertools.compress(itertools.count(), map(operator.not_, trains)))
 
 

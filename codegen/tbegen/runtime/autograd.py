@@ -46,7 +46,9 @@ class _Updater:
                 "backward; run the lookup again"
             )
         values = self.schedule.hyperparameters_for_update()
-        scales, skip = self.schedule.scaling.unscale(lookups, self.agree)
+        scaling, scales, skip = self.schedule.scaling, None, None
+        if scaling.scaler is not None:
+            scales, skip = scaling.unscale(lookups, self.agree)
         self.group.apply(lookups, Step(values, self.frozen(), scales, skip, self.rules))
         if self.is_exported and not (
             self.group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -117,8 +119,8 @@ class FusedLookup:
     ) -> tuple[Tensor, Stamp]:
         """A lookup that may train. The flags tell of an autocast or a wrapper in its trace."""
         updater = self._updater
-        frozen = frozenset(updater.frozen())
-        if len(frozen) < len(self.group.storage.tables):
+        frozen = updater.frozen()
+        if not frozen or len(frozen := tuple(frozen)) < len(self.group.storage.tables):
             if updater.agree is None:
                 refuse_replication(is_replica)
             if is_float16_autocast(self._device_type) if is_float16 is None else is_float16:
@@ -126,7 +128,7 @@ class FusedLookup:
         # A recomputation's backward brings the first lookup's ticket.
         is_planned = not self.stepper.note_recomputation() and self._plans_ahead
         ticket = next(_tickets) if is_planned else 0
-        return self.group.lookup(batch, ticket), Stamp(self.group.version, frozen, ticket)
+        return self.group.lookup(batch, ticket), Stamp(self.group.version, frozen or (), ticket)
 
     def backward(self, stamp: Stamp, batch: Batch, grad: Tensor) -> Lookup:
         """What the step needs of a lookup."""
