@@ -1,5 +1,6 @@
 """The back ends that tests run on, and one kernel cache for all workers."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -85,6 +86,21 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def fresh_compiler(monkeypatch, tmp_path_factory):
+    """For every test that runs Inductor, which keeps its choice of instructions for the process."""
+    import torch._inductor.config
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    # With pytest listening, torch would write out every graph that it traces.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
+    torch.compiler.reset()
+    # Scalar code and no precompiled header: Inductor's own C++ then builds in seconds.
+    quick = {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    with torch._inductor.config.patch(quick):
+        yield
 
 
 def pytest_runtest_setup(item):

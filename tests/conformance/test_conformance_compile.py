@@ -1,7 +1,6 @@
 """torch.compile, torch.export and CUDA graphs."""
 
 import json
-import logging
 
 import pytest
 import torch
@@ -28,17 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tbegen import Table
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
-    # With pytest listening, torch would write out every graph that it traces.
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
-    torch.compiler.reset()
-    # Scalar code and no precompiled header: Inductor's own C++ then builds in seconds.
-    quick = {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    with torch._inductor.config.patch(quick):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def compiled(function, compiler="aot_eager", **keywords):

@@ -12,13 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import tbegen
 from tbegen.runtime.gradient import is_lazy
 
-pytestmark = stays_lazy
+pytestmark = [stays_lazy, pytest.mark.usefixtures("fresh_compiler")]
 compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def two_lookups(table, ids, offsets):

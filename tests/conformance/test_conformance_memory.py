@@ -77,7 +77,10 @@ def print_peaks(backend):
         _, peaks["fused step"] = with_peak(backend, lambda: train(fused, inputs))
         plain = UNPOOLED.module(backend, tables, optimizer=None)
         keywords = {"backend": backend.keywords["backend"]}
-        optimizer = tbegen.SparseOptimizer(plain.parameters(), UNPOOLED.optimizer, **keywords)
+        optimizer, peaks["sparse state"] = with_peak(
+            backend,
+            lambda: tbegen.SparseOptimizer(plain.parameters(), UNPOOLED.optimizer, **keywords),
+        )
         _, peaks["sparse backward"] = with_peak(backend, lambda: train(plain, inputs))
         _, peaks["sparse step"] = with_peak(backend, optimizer.step)
         return peaks, narrow, fused, optimizer
@@ -88,7 +91,7 @@ def print_peaks(backend):
 
 def test_building_makes_no_copy_and_a_step_nothing_of_a_table_s_size(backend):
     peaks, table = json.loads(in_fresh_process(print_peaks, backend)), 128 * MEGABYTE
-    kept = {"bfloat16": table // 2, "adam": 3 * table, "sparse step": table}
+    kept = {"bfloat16": table // 2, "adam": 3 * table, "sparse state": table}
     extra = {name: (peak - kept.get(name, 0)) / MEGABYTE for name, peak in peaks.items()}
     # Eight bytes for each row would be 16 MB.
     assert all(abs(megabytes) < 12 for megabytes in extra.values()), extra

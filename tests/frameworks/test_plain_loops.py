@@ -30,6 +30,7 @@ def test_three_lines():
     assert_twins_agree(lambda model, make: train(model, make(model), batches(3)))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_three_lines_compiled(compiler):
     def loop(model, make):
