@@ -13,6 +13,9 @@ constexpr int kLines = ceil_div(Bytes, kCacheLine);
 // Zen 1 to 3 treat the levels alike. GCC 12 takes Zen 4, which has AVX-512, for Zen 3.
 #if (defined(__znver1__) || defined(__znver2__) || defined(__znver3__)) && !defined(__AVX512F__)
 constexpr bool kHasLevels = false;
+// Zen 5, the first of AMD's with VP2INTERSECT, is a quarter faster prefetching into the first.
+#elif defined(__SSE4A__) && defined(__AVX512VP2INTERSECT__)
+constexpr bool kHasLevels = false;
 #else
 constexpr bool kHasLevels = true;
 #endif
@@ -87,7 +90,7 @@ class Lookahead {
   // A loop of nothing but prefetches keeps more misses in flight, if the second cache takes them
   // over. Zen 4's does. Zen 3's does not, and there a burst only keeps the arithmetic waiting.
   // AVX-512 tells the two apart.
-  static constexpr bool kInBursts = kIsWide || (Level == 2 && kLanes == 16);
+  static constexpr bool kInBursts = kIsWide || (kHasLevels && Level == 2 && kLanes == 16);
   static constexpr int kBurst = kIsWide ? 8 : std::min(3 * kRows, 64);
 
   template <class F>
