@@ -245,19 +245,19 @@ def through_a_file(script):
     return torch.jit.load(file)
 
 
+RECORDERS = {
+    "export": lambda model: torch.export.export(model, (IDS, ENDS), strict=False).module(),
+    "strict export": lambda model: torch.export.export(model, (IDS, ENDS), strict=True).module(),
+    "fx": torch.fx.symbolic_trace,
+    "make_fx": lambda model: make_fx(model)(IDS, ENDS),
+}
+if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript
+    RECORDERS["jit.trace"] = lambda model: through_a_file(torch.jit.trace(model, (IDS, ENDS)))
+    RECORDERS["jit.script"] = lambda model: through_a_file(torch.jit.script(model))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "record",
-    [
-        lambda model: torch.export.export(model, (IDS, ENDS), strict=False).module(),
-        lambda model: torch.export.export(model, (IDS, ENDS), strict=True).module(),
-        lambda model: through_a_file(torch.jit.trace(model, (IDS, ENDS))),
-        lambda model: through_a_file(torch.jit.script(model)),
-        torch.fx.symbolic_trace,
-        lambda model: make_fx(model)(IDS, ENDS),
-    ],
-    ids=["export", "strict export", "jit.trace", "jit.script", "fx", "make_fx"],
-)
+@pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
 def test_a_recorded_model_has_only_torchs_ops(record):
     ours, theirs = both()
     recorded = record(ours)

@@ -23,6 +23,13 @@ def watch_wrappers() -> None:
 def _on_registration(parent: Module, name: str, model: Module | None) -> None:
     """A wrapper's constructor takes the model as a submodule before it copies anything."""
     if name == "module" and isinstance(parent, DistributedDataParallel | DataParallel):
+        is_replicate = isinstance(model, torch.nn.ParameterList)
+        if (
+            is_replicate
+            and isinstance(parent, DistributedDataParallel)
+            and torch.__version__ < "2.13"
+        ):
+            torch_private.mark_forward_of_replicate(parent)
         if model is None or hasattr(parent, "module") or not _has_tables(model):
             return
         if isinstance(parent, DistributedDataParallel):

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -96,7 +97,26 @@ def empty_nibbles(shape: tuple[int, int], device: torch.device) -> torch.Tensor:
 def running_ddp_ranks() -> int:
     """Only this says that DDP or `replicate` is in its forward. It is 0 if neither is."""
     ddp = DistributedDataParallel._active_ddp_module
-    return 0 if ddp is None else ddp.process_group.size()
+    return _replicate_ranks[0] if ddp is None else ddp.process_group.size()
+
+
+_replicate_ranks = [0]
+
+
+def mark_forward_of_replicate(ddp: Any) -> None:
+    """In torch 2.10, `replicate` calls only these two methods, and leaves no sign between them."""
+    before, after, own = type(ddp)._pre_forward, type(ddp)._post_forward, weakref.ref(ddp)
+    ranks = ddp.process_group.size()
+
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        _replicate_ranks[0] = ranks
+        return before(own(), *args, **kwargs)
+
+    def leave(output: Any) -> Any:
+        _replicate_ranks[0] = 0
+        return after(own(), output)
+
+    ddp._pre_forward, ddp._post_forward = enter, leave
 
 
 def running_fsdp2_ranks() -> int:
@@ -115,7 +135,7 @@ def running_fsdp2_ranks() -> int:
 
 def abandon_forward() -> None:
     """`replicate` and FSDP2 miss an exception, and would seem to be in their forward for ever."""
-    DistributedDataParallel._active_ddp_module = None
+    DistributedDataParallel._active_ddp_module, _replicate_ranks[0] = None, 0
     for state in _running_fsdp2_states():
         state._training_state = type(state._training_state).IDLE
 
