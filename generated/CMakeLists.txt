@@ -9,6 +9,6 @@ set(TBEGEN_ROOT "${CMAKE_CURRENT_SOURCE_DIR}/.." CACHE PATH "The folder of csrc/
 set(TBEGEN_PROBE "${TBEGEN_ROOT}/codegen/tbegen/toolchain/probe.py")
 include("${TBEGEN_ROOT}/cmake/Tbegen.cmake")
 
-tbegen_add_library(tbegen_lion_sum_26fc71cb7e36 TARGETS cpu cuda)
-tbegen_add_library(tbegen_rowwise_adagrad_sum_53b4a5207cd2 TARGETS cpu cuda)
-tbegen_add_library(tbegen_lamb_sum_9fe974697f6b TARGETS cpu cuda)
+tbegen_add_library(tbegen_lion_sum_76a188a61182 TARGETS cpu cuda)
+tbegen_add_library(tbegen_rowwise_adagrad_sum_0048a113f069 TARGETS cpu cuda)
+tbegen_add_library(tbegen_lamb_sum_afda7c0f61ea TARGETS cpu cuda)

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "torch/registry.h"
+#include "torch/texts.h"
 #include "torch/update.h"
 
 namespace tbegen {
@@ -12,22 +13,6 @@ namespace {
 
 using registry::binding_for;
 using registry::public_channel;
-
-// torch 2.13's own conversion to std::string leaks a copy, so ops take the handles and free them.
-using Texts = std::vector<StringHandle>;
-
-std::vector<std::string> take(const Texts& handles) {
-  std::vector<std::string> texts;
-  for (const StringHandle handle : handles) {
-    const char* data;
-    size_t length;
-    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
-    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
-    texts.emplace_back(data, length);
-    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-  }
-  return texts;
-}
 
 void require_optimizer(const TableSet& set) {
   if (!set.library.has_optimizer || !set.arguments.state) {
@@ -47,7 +32,7 @@ Tensor forward(Tensors weights, Tensor indices, Tensor offsets, OptionalTensor s
                Numbers feature_table_map, Numbers padding_idx, Numbers batch_sizes,
                std::optional<Texts> formats, Numbers dims, std::optional<Tensors> remappings,
                bool allow_pruned_ids) {
-  const EncodingArguments encoding{take(formats.value_or(Texts{})), dims,
+  const EncodingArguments encoding{take_texts(formats.value_or(Texts{})), dims,
                                    remappings.value_or(Tensors{}), allow_pruned_ids};
   const TableSet set(
       registry::library(),
@@ -100,8 +85,8 @@ int64_t bind(Tensors weights, std::optional<Tensors> state, Tensors counters, Te
                                           padding_idx,
                                           row_keys,
                                           first_ids,
-                                          take(names),
-                                          {take(formats), dims, remappings, allow_pruned_ids},
+                                          take_texts(names),
+                                          {take_texts(formats), dims, remappings, allow_pruned_ids},
                                           steps,
                                           counts_frozen});
   bool valid = counters.size() == 3;

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tbegen.errors import TrainingError
 from tbegen.runtime import replication_rows, torch_private
+from tbegen.runtime.weak import weakly
 
 _serials = itertools.count()
 _endings: "weakref.WeakValueDictionary[int, _Ending]" = weakref.WeakValueDictionary()
@@ -99,14 +100,14 @@ class RowReducer:
 
     def _watch(self, parameters: Iterable[tuple[int, Tensor]]) -> None:
         """On the nodes that DDP's reducer would hook, so that both see the same backwards."""
-        hook = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient))
+        hook = weakly(self._on_gradient)
         for place, parameter in parameters:
             if parameter.requires_grad and parameter not in self._nodes:
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
                 self._nodes[parameter] = node
                 self._hooks.append(node.register_hook(functools.partial(hook, place)))
 
-    def _on_gradient(self, place: int) -> None:
+    def _on_gradient(self, place: int, *_: Any) -> None:
         if self._is_expected:
             self._reached.add(place)
             _Ending.of_running_backward().reducers.add(self)
@@ -185,11 +186,6 @@ class _Wrapped:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the wrapper builds a reducer for all parameters, and so needs no other."""
         return functools.partial, (self._method, self._ddp())
-
-
-def _call_weakly(method: "weakref.WeakMethod[Callable[[int], None]]", place: int, *_: Any) -> None:
-    if (alive := method()) is not None:
-        alive(place)
 
 
 def _remove(hooks: Iterable[RemovableHandle]) -> None:

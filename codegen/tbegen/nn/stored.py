@@ -7,8 +7,7 @@ group follows them.
 import functools
 import itertools
 import operator
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -28,6 +27,7 @@ from tbegen.nn.param_groups import FusedOptimizer
 from tbegen.runtime import FusedLookup, TableGroup, memory, plan_for, torch_private, traced
 from tbegen.runtime.awaited import await_updates, is_cached
 from tbegen.runtime.cache_layout import Layout
+from tbegen.runtime.weak import weakly
 from tbegen.spec import Signature, Table
 from tbegen.spec.table import TableIndex
 
@@ -160,7 +160,7 @@ class StoredTables(SavedTables, Holder):
             if self.optimizer is not None:
                 frozen = functools.partial(_frozen_in, group)
                 self._fused = FusedLookup(group, self.optimizer, frozen, replaces=self._fused)
-                self._fused.before_traced_lookup = _weakly(self._follow_holders)
+                self._fused.before_traced_lookup = weakly(self._follow_holders)
         if plan.signature.enable_async_update:
             await_updates(self._group)
         if layout is not None:
@@ -285,8 +285,3 @@ def _frozen_in(group: TableGroup) -> Sequence[int]:
     with torch_private.without_subclasses():  # awaited parameters are slow to ask otherwise
         trains = list(map(_requires_grad, weights))
     return list(itertools.compress(itertools.count(), map(operator.not_, trains)))
-
-
-def _weakly(method: Callable[[], None]) -> Callable[[], None]:
-    weak = weakref.WeakMethod(method)
-    return lambda: (weak() or (lambda: None))()

@@ -16,6 +16,7 @@ from tbegen.runtime.gradient import Contents, RowGradient
 from tbegen.runtime.gradient_parts import Kind, Origin, Part, Source, origin_of
 from tbegen.runtime.group import TableGroup, new_storage
 from tbegen.runtime.native import call, padding_rows
+from tbegen.runtime.weak import weakly
 from tbegen.toolchain import library_for
 
 _readers: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
@@ -123,11 +124,7 @@ class BoundReader(Reader):
         self.group = group
         self.handle = torch.tensor(self.number, device="cpu")
         """A tensor, so that one compiled graph serves every module of the same shape."""
-        self._follow = weakref.WeakMethod(follow)
-
-    def follow_module(self) -> None:
-        if follow := self._follow():
-            follow()
+        self.follow_module = weakly(follow)
 
     def read(self, weights: Sequence[Tensor], batch: Batch) -> Tensor:
         if self._is_bound_to(weights):

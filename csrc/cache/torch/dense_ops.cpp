@@ -5,6 +5,7 @@
 #include "cache/torch/pinning.h"
 #include "cache/torch/slots.h"
 #include "torch/cuda_faults.h"
+#include "torch/texts.h"
 
 namespace tbegen::cache {
 namespace {
@@ -33,20 +34,6 @@ struct DenseCache {
 
 using Caches = Handles<DenseCache>;
 
-// torch 2.13's own conversion to std::string leaks a copy.
-std::vector<std::string> take_names(const std::vector<StringHandle>& handles) {
-  std::vector<std::string> names;
-  for (const StringHandle handle : handles) {
-    const char* data;
-    size_t length;
-    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
-    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
-    names.emplace_back(data, length);
-    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-  }
-  return names;
-}
-
 void refuse_capture(const Call& call, const char* what) {
   if (!call.is_capturing) return;
   throw std::runtime_error(message(what, " waits for the device, so it cannot be captured in a ",
@@ -71,7 +58,7 @@ Numbers open_cache(Tensor on_device, Tensors hosts, Tensors fields, Tensors keys
                    int64_t field_count, bool skips_bad_ids) {
   Call call(device_of(on_device));
   const size_t count = names.size();
-  const auto cache = std::make_shared<DenseCache>(call, take_names(names));
+  const auto cache = std::make_shared<DenseCache>(call, take_texts(names));
   for (const Numbers* numbers : {&pools, &rows, &padding, &first_ids}) {
     if (numbers->size() != count) refuse("each list needs an entry for each table");
   }
